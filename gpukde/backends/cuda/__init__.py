@@ -1,0 +1,1 @@
+"""The CUDA backend: launch code for the kernels in ``kernels_cuda``."""

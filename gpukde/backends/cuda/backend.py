@@ -1,0 +1,92 @@
+"""The CUDA backend: which kernel serves which job."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpukde.backends.cuda import lattice, search, tiles, tree, wide
+from gpukde.backends.cuda.device import Device
+from gpukde.backends.cuda.tree import MOST_BOXED_DIMS, Tree
+from gpukde.backends.protocol import Costs, Neighbours
+from gpukde.backends.values import Array, Frame, Points, Queries, Request, Sums
+from gpukde.bandwidth import Window
+
+# The tile kernel is compiled for its terms. Moments in more dimensions would need too many variants.
+MOST_MOMENT_DIMS = 5
+
+log = logging.getLogger("gpukde.sums")
+
+
+class CudaBackend:
+    name = "cuda"
+    costs = Costs(
+        call=2.5e-4,
+        pair=3e-13,
+        pair_axis=2e-14,
+        ordered_point=8e-10,
+        lattice_point=3e-10,
+        window_node=1e-13,
+        cell_node=4e-12,
+        lattice_node=2e-11,
+        multiply_add=1e-13,
+    )
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.xp = device, device.xp
+
+    def asarray(self, array: Any, copy: bool = False) -> Array:
+        return self.device.asarray(array, copy)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return self.device.to_host(array)
+
+    def synchronize(self) -> None:
+        self.device.synchronize()
+
+    def free_memory(self) -> int:
+        return self.device.free_memory()
+
+    def extent(self, points: Array) -> tuple[np.ndarray, np.ndarray]:
+        return tree.extent(self.device, points)
+
+    def build_tree(self, points: Points, scales: np.ndarray | None) -> Tree:
+        return Tree(self.device, points, scales)
+
+    def tile_sums(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> list[Sums]:
+        unserved = request.has_slopes or (request.order and tree.dims > MOST_MOMENT_DIMS)
+        if tree.dims >= wide.LEAST_TENSOR_DIMS and not unserved:
+            outlook = wide.Outlook(tree, queries, request.window)
+            arithmetic = outlook.arithmetic(request)
+            if arithmetic == "tensor" or (arithmetic and tree.dims > MOST_BOXED_DIMS):
+                log.debug("tensor cores" if arithmetic == "tensor" else "registers")
+                return wide.wide_sums(tree, queries, request, stretches, outlook, arithmetic)
+        if unserved or tree.dims > MOST_BOXED_DIMS:
+            return [Sums.unknown(self.xp, len(request.terms), len(queries)) for _ in stretches]
+        return tiles.tile_sums(tree, queries, request, stretches)
+
+    def exact_sums(self, tree: Tree, queries: Queries, request: Request) -> Sums:
+        plain = not request.order and queries.radii is None
+        if plain and tree.dims > MOST_BOXED_DIMS and tree.scales is not None and len(queries) >= wide.BLOCK_QUERIES:
+            outlook = wide.Outlook(tree, queries, request.window)
+            if outlook.wants_double(request):
+                [sums] = wide.wide_sums(tree, queries, request, [1.0], outlook, "double")
+                missed = sums.missed(self.xp, request.rtol, queries.log_floor)
+                sums.error = None
+                if len(missed):
+                    sums.put(missed, search.careful_sums(tree, queries.take(missed), request))
+                return sums
+        return search.careful_sums(tree, queries, request)
+
+    def nearest(self, tree: Tree, queries: Queries, k: int, p: float, after: Neighbours | None) -> Neighbours:
+        return search.nearest(tree, queries, k, p, after)
+
+    def crossing(self, points: Points, queries: Queries, window: Window, span: Array, target: Sums) -> Array:
+        return search.crossing(Tree(self.device, points, None), queries, window, span, target)
+
+    def spread(self, points: Points, columns: Sequence[int], frame: Frame) -> Array:
+        return lattice.spread(self.device, points, columns, frame)
+
+    def gather(self, queries: Array, fields: Array, frame: Frame) -> Array:
+        return lattice.gather(self.device, queries, fields, frame)

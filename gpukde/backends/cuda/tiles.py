@@ -1,0 +1,68 @@
+"""Launching the fast pass for few dimensions."""
+
+from collections.abc import Sequence
+
+from gpukde.backends.cuda import structs
+from gpukde.backends.cuda.device import blocks, instance, paced, splits
+from gpukde.backends.cuda.terms import in_groups
+from gpukde.backends.cuda.tree import Tree
+from gpukde.backends.values import Queries, Request, Sums
+
+WARPS = 4
+MOST_COLUMNS = 8
+MOST_TERMS = 16
+
+
+def tile_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> list[Sums]:
+    device, xp, m, n = tree.device, tree.xp, len(queries), len(tree.points)
+    points, boxes = tree.arranged
+    order = tree.order_of(queries, request.window.bandwidth) if m > 32 else None
+    queries = tree.renumbered(queries)
+
+    def run(request: Request, stretches: Sequence[float]) -> list[Sums]:
+        window, terms = request.window, request.terms
+        single = request.single and structs.fits_single(window.p)
+        columns = list(dict.fromkeys(term.value for term in terms))
+        codes = [
+            columns.index(t.value) + sum((k + 1) << 4 * place for place, k in enumerate(reversed(t.axes), 1))
+            for t in terms
+        ]
+        rows = _queries_per_lane(tree, request, len(stretches), single, m)
+        shape = structs.norm_code(window.p), tree.dims, rows, len(stretches)
+        kernel = instance("tile_sums", structs.real(single), *structs.profile_code(window.profile), *shape, *codes)
+        sums, error = xp.zeros((len(stretches), len(terms), m)), xp.zeros((len(stretches), m))
+        settings = (
+            structs.window_struct(device, window),
+            request.skip_share,
+            _expand_within(request, single, tree.dims),
+            structs.narrowing(stretches),
+            columns + [0] * (MOST_COLUMNS - len(columns)),
+        )
+        pair_cost = (2 * tree.dims + len(stretches) * (1 + len(terms))) * (1 if single else 4 * device.double_slowdown)
+        pair_cost *= 1 if structs.norm_code(window.p) else 20
+        for first, stop in paced(device, m, n * pair_cost, 32 * rows * WARPS):
+            warps = blocks(stop - first, 32 * rows)
+            grid = (
+                blocks(warps, WARPS),
+                splits(device, warps, n // 256, waves=1 if window.profile.compact and boxes else 6),
+            )
+            slots = structs.queries_struct(queries, first, stop, order)
+            device.launch(
+                "tiles.cu", kernel, grid, 32 * WARPS, points, structs.levels_struct(boxes), slots, settings, sums, error
+            )
+        return [Sums(xp.zeros(m), scaled, estimate) for scaled, estimate in zip(sums, error, strict=True)]
+
+    return in_groups(xp, run, request, stretches, MOST_TERMS, MOST_COLUMNS)
+
+
+def _queries_per_lane(tree: Tree, request: Request, windows: int, single: bool, m: int) -> int:
+    """More queries to a lane share each staged point more widely, but need more registers and a larger box."""
+    if not single or windows * len(request.terms) > 6 or not structs.norm_code(request.window.p):
+        return 2 if single else 1
+    return 2 if request.window.profile.compact and tree.dims <= 3 else 4
+
+
+def _expand_within(request: Request, single: bool, d: int) -> float:
+    """Return the squared offset up to which the expanded form's cancellation leaves half the tolerance."""
+    farthest = (0.5 * request.rtol / ((6e-8 if single else 1.2e-16) * (0.4 + d / 20))) ** 0.5
+    return min(max(farthest - 4, 0.0) / 2, 8.0) ** 2

@@ -1,0 +1,64 @@
+"""The NumPy backend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+
+from gpukde.backends.host import lattice
+from gpukde.backends.host.crossing import crossing
+from gpukde.backends.host.nearest import nearest
+from gpukde.backends.host.tiles import block_sums
+from gpukde.backends.host.tree import Tree
+from gpukde.backends.protocol import Costs
+from gpukde.backends.values import Queries, Request, Sums
+
+
+class HostBackend:
+    name = "numpy"
+    xp: Any = np
+    costs = Costs(
+        call=3e-4,
+        pair=6e-10,
+        pair_axis=2e-11,
+        ordered_point=5e-7,
+        lattice_point=5e-8,
+        window_node=8e-11,
+        cell_node=2e-9,
+        lattice_node=3e-9,
+        multiply_add=3e-11,
+    )
+
+    build_tree = staticmethod(Tree)
+    nearest = staticmethod(nearest)
+    crossing = staticmethod(crossing)
+    spread = staticmethod(lattice.spread)
+    gather = staticmethod(lattice.gather)
+    to_host = staticmethod(np.asarray)
+
+    def asarray(self, array: Any, copy: bool = False) -> np.ndarray:
+        if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
+            array = np.from_dlpack(array, device="cpu")
+        return np.array(array, dtype=np.float64, order="C", copy=copy or None)
+
+    def synchronize(self) -> None:
+        """NumPy queues nothing."""
+
+    def free_memory(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def extent(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # NumPy is slow down the rows of a narrow table, so fold many rows into one first.
+        n, d = points.shape
+        folded = n // 256 * 256
+        if folded > 256 and d < 64:
+            wide = points[:folded].reshape(-1, 256 * d)
+            points = np.vstack([wide.min(axis=0).reshape(-1, d), wide.max(axis=0).reshape(-1, d), points[folded:]])
+        return points.min(axis=0), points.max(axis=0)
+
+    def tile_sums(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> list[Sums]:
+        return block_sums(tree, queries, request, stretches, careful=False)
+
+    def exact_sums(self, tree: Tree, queries: Queries, request: Request) -> Sums:
+        return block_sums(tree, queries, request, [1.0], careful=True)[0]

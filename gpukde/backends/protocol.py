@@ -1,0 +1,80 @@
+"""What a backend is: an array namespace and the few inner loops that need one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gpukde.backends.values import Array, Frame, Points, Queries, Request, Sums
+from gpukde.bandwidth import Window
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Rough seconds for each unit of work. Only their ratios matter: they choose between paths."""
+
+    call: float
+    pair: float
+    pair_axis: float
+    ordered_point: float
+    lattice_point: float
+    window_node: float
+    cell_node: float
+    lattice_node: float
+    multiply_add: float
+
+
+class Neighbours(NamedTuple):
+    """Distances and row numbers, (m, k) each, ordered by distance and then by row."""
+
+    distances: Array
+    rows: Array
+
+
+class Backend(Protocol):
+    name: str
+    xp: Any
+    costs: Costs
+
+    def asarray(self, array: Any, copy: bool = False) -> Array:
+        """Return a NumPy or DLPack array as a C-contiguous float64 array on this backend."""
+
+    def to_host(self, array: Array) -> np.ndarray: ...
+
+    def synchronize(self) -> None:
+        """Wait for this thread's queued work, so that other threads may read its results."""
+
+    def free_memory(self) -> int:
+        """Return how many more bytes can be allocated."""
+
+    def extent(self, points: Array) -> tuple[np.ndarray, np.ndarray]:
+        """Return each column's least and greatest value on the host; NaN if the column holds one."""
+
+    def build_tree(self, points: Points, scales: np.ndarray | None) -> Any:
+        """Cut the points into tiles. With ``scales``, a length per column, order them in space and box the tiles."""
+
+    def tile_sums(self, tree: Any, queries: Queries, request: Request, stretches: Sequence[float]) -> list[Sums]:
+        """The fast pass: sums with error estimates, at the request's window times each stretch (at most 1)."""
+
+    def exact_sums(self, tree: Any, queries: Queries, request: Request) -> Sums:
+        """The careful pass: sums within ``rtol`` at any distance from the data."""
+
+    def nearest(self, tree: Any, queries: Queries, k: int, p: float, after: Neighbours | None) -> Neighbours:
+        """Return the k nearest points that come after ``after``, (m,) each; ``(inf, −1)`` where they run out."""
+
+    def crossing(self, points: Points, queries: Queries, window: Window, span: Array, target: Sums) -> Array:
+        """Return for each query the first row at which the running weight reaches ``target``'s total.
+
+        The walk covers rows ``span[0]`` to ``span[1] − 1``. It stops only at rows of positive weight, at the last of
+        them if the total is never reached, and gives −1 if there is none.
+        """
+
+    def spread(self, points: Points, columns: Sequence[int], frame: Frame) -> Array:
+        """Add each point's window, times its weight and its value in each column, onto the lattice.
+
+        The result has shape (columns, *frame.shape). Points outside the frame are passed over.
+        """
+
+    def gather(self, queries: Array, fields: Array, frame: Frame) -> Array:
+        """Return the (fields, m) sums of the fields under each query's window; zero outside the frame."""

@@ -1,0 +1,1 @@
+"""The CUDA sources of gpukde, read as package data."""

@@ -1,0 +1,160 @@
+// What the kernels for many dimensions do with their distances: sum kernel weights, or screen leaves.
+//
+// In both kernels a warp meets 32 queries with a leaf of 32 points. A thread has four of the queries, which it shares
+// with three neighbouring lanes, and is handed its points two at a time.
+#include "window.cuh"
+
+constexpr int ROWS = 4, MOST_WINDOWS = 4;
+
+// `columns` is (C, padded_points) in Real: the weights, then weights times values, zero in the padding.
+// `slack` (queries) is the error of a measure near one for sums, and of a distance for the screen.
+// Sums add into `out` (B * C + 1, queries), whose last row is the weight inside a compact window.
+// The screen fills `out` (queries of this launch, leaves), in float32.
+struct Reduction {
+    Points points;
+    Queries queries;
+    Window window;
+    const void* columns;
+    const double* slack;
+    i64 padded_points;
+    double shrink, narrowing[MOST_WINDOWS];
+    void* out;
+};
+
+template <class Real>
+struct alignas(2 * sizeof(Real)) Two {
+    Real of[2];
+};
+
+INLINE Two<float> load_two(const float* address) {
+    const float2 two = __ldg((const float2*)address);
+    return {{two.x, two.y}};
+}
+INLINE Two<double> load_two(const double* address) { return {{__ldg(address), __ldg(address + 1)}}; }
+
+template <class T, class Combine>
+INLINE T over_four_lanes(T x, Combine combine) {
+    x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1));
+    return combine(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+template <class Real, int INNER, int OUTER, int NORM, int B, int C, bool EXCLUDES>
+struct Summer {
+    static constexpr bool COMPACT = INNER != GAUSSIAN, STEP = COMPACT && INNER != TABLE && OUTER == 0;
+    const Reduction& a;
+    const i64 first_row;
+    const int row_step;
+    Real part[ROWS][B][C] = {}, inside[ROWS] = {}, band[ROWS], narrowing[B];
+    double total[ROWS][B][C] = {};
+    i64 excluded[ROWS];
+    int leaves = 0;
+
+    INLINE i64 query(int r) const { return min(first_row + r * row_step, a.queries.stop - 1); }
+
+    INLINE Summer(const Reduction& a, i64 first_row, int row_step) : a(a), first_row(first_row), row_step(row_step) {
+        for (int r = 0; r < ROWS; ++r) {
+            band[r] = COMPACT ? __ldg(a.slack + query(r)) : 0;
+            excluded[r] = EXCLUDES ? a.queries.excluded(query(r)) : -1;
+        }
+        for (int b = 0; b < B; ++b) narrowing[b] = INNER == GAUSSIAN || INNER == 2 ? a.narrowing[b] * a.narrowing[b] : a.narrowing[b];
+    }
+
+    INLINE void add(i64 j, const Real (&folded)[ROWS][2]) {
+        Two<Real> columns[C];
+#pragma unroll
+        for (int c = 0; c < C; ++c) columns[c] = load_two((const Real*)a.columns + c * a.padded_points + j);
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r)
+#pragma unroll
+            for (int e = 0; e < 2; ++e) {
+                Real measured = measure<NORM, INNER>(folded[r][e], (Real)a.window.p);
+                if (STEP && fabs(measured - 1) <= band[r])
+                    measured = is_inside<NORM>(a.points, j + e, a.queries.x + query(r) * a.points.dims, a.window) ? 0 : 2;
+                if (EXCLUDES && j + e == excluded[r]) measured = (Real)infinity();
+                if (COMPACT && !STEP && measured < 1 + band[r]) inside[r] += columns[0].of[e];
+#pragma unroll
+                for (int b = 0; b < B; ++b) {
+                    const Real weight = profile<INNER, OUTER>(B == 1 ? measured : measured * narrowing[b], a.window.table);
+#pragma unroll
+                    for (int c = 0; c < C; ++c) part[r][b][c] = fma(weight, columns[c].of[e], part[r][b][c]);
+                }
+            }
+    }
+
+    INLINE void end_leaf(i64) {}
+
+    INLINE void end_stage() {
+        if (++leaves % 4 == 0) flush();
+    }
+
+    INLINE void flush() {
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r)
+#pragma unroll
+            for (int b = 0; b < B; ++b)
+#pragma unroll
+                for (int c = 0; c < C; ++c) {
+                    total[r][b][c] += part[r][b][c];
+                    part[r][b][c] = 0;
+                }
+    }
+
+    INLINE void finish() {
+        flush();
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+            const auto add_out = [&](int row, double value) {
+                value = over_four_lanes(value, [](double x, double y) { return x + y; });
+                if (threadIdx.x % 4 == 0 && first_row + r * row_step < a.queries.stop)
+                    atomicAdd((double*)a.out + row * a.queries.count + query(r), value);
+            };
+#pragma unroll
+            for (int b = 0; b < B; ++b)
+#pragma unroll
+                for (int c = 0; c < C; ++c) add_out(b * C + c, total[r][b][c]);
+            if (COMPACT) add_out(B * C, inside[r]);
+        }
+    }
+};
+
+// Writes a lower bound on each query's distance to each leaf, for the search to use in place of boxes.
+template <int NORM>
+struct Screener {
+    const Reduction& a;
+    const i64 row, leaves;
+    float least[ROWS], slack;
+
+    // Each of the four lanes writes one of their four queries.
+    INLINE Screener(const Reduction& a, i64 first_row, int row_step)
+        : a(a), row(first_row + threadIdx.x % 4 * row_step), leaves((a.points.count + LEAF - 1) / LEAF) {
+        slack = __ldg(a.slack + min(row, a.queries.stop - 1));
+        for (int r = 0; r < ROWS; ++r) least[r] = 3e38f;
+    }
+
+    INLINE void add(i64, const float (&folded)[ROWS][2]) {
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) least[r] = fminf(least[r], fminf(folded[r][0], folded[r][1]));
+    }
+
+    INLINE void end_leaf(i64 leaf) {
+        float own = 0;
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+            const float folded = over_four_lanes(least[r], [](float x, float y) { return fminf(x, y); });
+            if (threadIdx.x % 4 == r) own = folded;
+            least[r] = 3e38f;
+        }
+        const float distance = root<NORM>(fmaxf(own, 0.f), (float)a.window.p) * (float)a.shrink - slack;
+        if (row < a.queries.stop && leaf < leaves) ((float*)a.out)[(row - a.queries.first) * leaves + leaf] = fmaxf(distance, 0.f);
+    }
+
+    INLINE void end_stage() {}
+    INLINE void finish() {}
+};
+
+// The blocks that share a tile of queries each take one stretch of the stages.
+struct Stages {
+    i64 first, stop;
+
+    INLINE Stages(i64 count) : first(count * blockIdx.y / gridDim.y), stop(count * (blockIdx.y + 1) / gridDim.y) {}
+};

@@ -1,0 +1,81 @@
+// One warp, one query, float64: the frame of the careful pass and of the nearest-neighbour search.
+//
+// Lower bounds on a leaf's distance come from its box in few dimensions. In many, where boxes prune nothing, they
+// come from a float32 screen of all the pairs (see reducers.cuh): level l of it is (queries of this launch, entries).
+#include "walk.cuh"
+
+constexpr int SEARCH_WARPS = 4;
+
+struct Search {
+    Points points;
+    Levels<double> boxes;
+    Levels<float> screen;
+    double screen_unit;
+    Queries queries;
+    Window window;
+};
+
+template <int NORM, int D>
+struct Searcher {
+    const Search& search;
+    const i64 slot;
+    Walk walk;
+    i64 query, excluded;
+    const double* q;
+    double radius;
+
+    INLINE static i64 own_slot(const Search& search) {
+        return search.queries.first + blockIdx.x * (i64)SEARCH_WARPS + threadIdx.x / 32;
+    }
+
+    INLINE Searcher(const Search& search)
+        : search(search), slot(own_slot(search)), walk(search.points.count, search.boxes.depth + search.screen.depth) {
+        query = search.queries.at(slot);
+        excluded = search.queries.excluded(query);
+        q = search.queries.x + query * dims();
+        radius = search.window.radius * (search.queries.radii ? __ldg(search.queries.radii + query) : 1);
+    }
+
+    INLINE int dims() const { return D ? D : search.points.dims; }
+
+    // Finds this lane's point j in the next leaf that may hold one within the folded distance `limit`.
+    INLINE bool next(double limit, i64& j) {
+        const auto bound = [this](int level, i64 entry) {
+            const i64 entries = entries_at(search.points.count, level);
+            if (D == 0 && search.screen.depth) {
+                const float distance = __ldg(search.screen.level[level] + (slot - search.queries.first) * entries + entry);
+                return lift<NORM>(distance * search.screen_unit, search.window.p);
+            }
+            double folded = 0;
+#pragma unroll 4
+            for (int k = 0; k < dims(); ++k) {
+                const double gap = box_gap(search.boxes.level[level], entries, dims(), entry, k, __ldg(q + k), __ldg(q + k));
+                folded = fold<NORM>(folded, gap * __ldg(search.window.inverses + k), search.window.p);
+            }
+            return folded;
+        };
+        i64 leaf;
+        const bool found = walk.next(bound, limit, leaf);
+        j = leaf * LEAF + lane_index();
+        return found;
+    }
+
+    // Infinite for a row that is past the end or left out.
+    INLINE double folded(i64 j) const {
+        return j < search.points.count && j != excluded ? exact_fold<NORM, D>(search.points, j, q, search.window) : infinity();
+    }
+
+    // The logarithm of point j's weight under the Gaussian.
+    INLINE double log_weight(i64 j, double folded) const {
+        const double exponent = measure<NORM, GAUSSIAN>(folded, search.window.p) * (-0.5 / (radius * radius));
+        return search.points.log_weights && folded < infinity() ? exponent + __ldg(search.points.log_weights + j) : exponent;
+    }
+
+    INLINE double sample_weight(i64 j) const { return search.points.weights ? __ldg(search.points.weights + j) : 1; }
+
+    // A compact profile at r, in radii.
+    INLINE double compact_weight(double r) const {
+        const Window& window = search.window;
+        return compact_profile(window.inner == 2 ? __dmul_rn(r, r) : r, window.inner, window.outer, window.table);
+    }
+};

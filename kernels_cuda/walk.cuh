@@ -1,0 +1,67 @@
+// A warp's walk over the tree of boxes, nearest child first. Sums and nearest neighbours all search this way.
+#include "window.cuh"
+
+// Level 0 has an entry for each leaf, and each level above one for every 32 below it, up to at most 32 entries.
+// A level of boxes is (2 * dims, entries): the low corners, then the negated high ones. Depth 0 means no tree.
+template <class T>
+struct Levels {
+    i64 depth;
+    const T* level[MOST_LEVELS];
+};
+
+INLINE i64 entries_at(i64 points, int level) { return ((points - 1) >> (5 * (level + 1))) + 1; }
+
+// The gap along axis k between the interval [low, high] and a box.
+INLINE double box_gap(const double* boxes, i64 entries, int dims, i64 box, int k, double low, double high) {
+    return fmax(0.0, fmax(__ldg(boxes + k * entries + box) - high, low + __ldg(boxes + (dims + k) * entries + box)));
+}
+
+// Each lane keeps one child of the current node at each level. The warps that share a query or a tile of queries,
+// gridDim.y of them and a power of two, take every gridDim.y-th leaf.
+struct Walk {
+    static constexpr unsigned DONE = 0xffffffffu;
+    unsigned keys[MOST_LEVELS];
+    i64 points, node;
+    int depth, level;
+    bool entered;
+
+    INLINE Walk(i64 points, int depth)
+        : points(points), node(depth ? 0 : blockIdx.y), depth(depth), level(depth - 1), entered(true) {}
+
+    // Finds the next leaf whose bound(level, entry) may be within `limit`, which is the same in every lane.
+    template <class Bound>
+    INLINE bool next(Bound bound, double limit, i64& leaf) {
+        if (depth == 0) {
+            leaf = node;
+            node += gridDim.y;
+            return leaf * LEAF < points;
+        }
+        // The high word of a non-negative double orders it, rounding down.
+        const unsigned limit_key = __double2hiint(fmax(limit, 0.0)) + 1;
+        const int lane = lane_index();
+        while (true) {
+            if (entered) {
+                const i64 child = node * LEAF + lane;
+                const bool ours = ((lane ^ (blockIdx.y >> (5 * level))) & ((gridDim.y - 1) >> (5 * level)) & 31) == 0;
+                keys[level] = ours && child < entries_at(points, level) ? __double2hiint(bound(level, child)) : DONE;
+            }
+            const unsigned key = keys[level], best = warp_min_bits(key);
+            entered = false;
+            if (best > limit_key) {
+                if (level == depth - 1) return false;
+                ++level;
+                node /= LEAF;
+                continue;
+            }
+            const int chosen = __ffs(__ballot_sync(ALL_LANES, key == best)) - 1;
+            if (lane == chosen) keys[level] = DONE;
+            if (level == 0) {
+                leaf = node * LEAF + chosen;
+                return true;
+            }
+            node = node * LEAF + chosen;
+            --level;
+            entered = true;
+        }
+    }
+};
