@@ -1,0 +1,87 @@
+"""The middle Gaussian: a banded matrix along each axis, from lattice nodes to target coordinates."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpukde.backends.values import Array, Frame, Term
+
+BLOCK = 64
+
+
+class AxisBlur:
+    """Applies ``G_b`` along axis k of ``source``, where b completes the windows of ``source`` and ``target`` to h.
+
+    ``target`` is a second lattice, or the coordinates of a grid's axis. Entries are multiplied by ``exp(boost)``.
+    """
+
+    def __init__(
+        self,
+        xp: Any,
+        source: Frame,
+        target: Frame | np.ndarray,
+        k: int,
+        h: float,
+        reach: float,
+        tail: float,
+        boost: float,
+    ) -> None:
+        frames = [source, target] if isinstance(target, Frame) else [source]
+        nodes, targets = source.nodes(k), target.nodes(k) if isinstance(target, Frame) else target
+        windows = sum((frame.sharpness * frame.steps[k] / h) ** 2 for frame in frames)
+        self.xp, self.count, self.widening = xp, len(targets), 1 / math.sqrt(1 - windows)
+        b = h / self.widening
+        band = b * (reach / self.widening + tail * math.sqrt(windows))
+        blocks = np.pad(targets, (0, -len(targets) % BLOCK), mode="edge").reshape(-1, BLOCK)
+        starts = np.searchsorted(nodes, blocks[:, 0] - band)
+        length = max(1, int((np.searchsorted(nodes, blocks[:, -1] + band) - starts).max()))
+        self.rows = None
+        if is_banded(len(nodes), length):
+            self.rows = xp.asarray(np.minimum(starts, len(nodes) - length)[:, None] + np.arange(length))
+            t = xp.asarray(nodes)[self.rows][:, :, None] - xp.asarray(blocks)[:, None]
+        else:
+            t = xp.asarray(nodes)[:, None] - xp.asarray(targets)
+        t *= 1 / b
+        self.t = t
+        log_height = boost + math.log(
+            self.widening / math.prod(frame.sharpness * math.sqrt(2 * math.pi) for frame in frames)
+        )
+        # Entries past the band are kept from underflowing, which is slow; they stay below the stated floor.
+        cut = min(band / b, math.sqrt(2 * (log_height + 705)))
+        xp.clip(t, -cut, cut, out=t)
+        exponents = t * t
+        exponents *= -0.5
+        exponents += log_height
+        self.matrices = [xp.exp(exponents, out=exponents)]
+
+    def _matrix(self, power: int) -> Array:
+        """Return the matrix for ``u^power G_h``. Derivatives pass through the windows, giving a Hermite recurrence."""
+        while (k := len(self.matrices) - 1) < power:
+            following = self.matrices[k] * self.t * self.widening
+            self.matrices.append(following + k * (1 - self.widening**2) * self.matrices[k - 1] if k else following)
+        return self.matrices[power]
+
+    def __call__(self, field: Array, power: int) -> Array:
+        """Contract the field's first axis and append the targets as its last, so d steps restore the order."""
+        matrix, flat = self._matrix(power), field.reshape(len(field), -1)
+        if self.rows is None:
+            return (flat.T @ matrix).reshape(*field.shape[1:], self.count)
+        blocks = flat[self.rows].transpose(0, 2, 1) @ matrix
+        return (
+            blocks.transpose(1, 0, 2).reshape(flat.shape[1], -1)[:, : self.count].reshape(*field.shape[1:], self.count)
+        )
+
+
+def is_banded(nodes: int, length: int) -> bool:
+    return nodes > 512 and 3 * length < nodes
+
+
+def blur(fields: dict[int, Array], axes: Sequence[AxisBlur], terms: Sequence[Term]) -> list[Array]:
+    """Return each term's field at the targets. Terms that begin alike share their first steps."""
+    partial: dict[tuple[int, ...], Array] = {(column,): field for column, field in fields.items()}
+    keys = [(term.value, *(term.axes.count(k) for k in range(len(axes)))) for term in terms]
+    for k, axis in enumerate(axes):
+        partial = {key: axis(partial[key[:-1]], key[-1]) for key in dict.fromkeys(key[: k + 2] for key in keys)}
+    return [partial[key] for key in keys]

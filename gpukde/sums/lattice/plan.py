@@ -1,0 +1,164 @@
+"""Whether a lattice beats tiles, and which lattice."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from gpukde.backends.values import CELL, Array, Frame, Request, probe_rows
+from gpukde.sums.cloud import Cloud
+from gpukde.sums.lattice import layout
+from gpukde.sums.lattice.blur import BLOCK, is_banded
+from gpukde.sums.lattice.design import FULL_REACH, Design, design, usual_reach
+from gpukde.sums.lattice.layout import Layout
+
+# The side, in bandwidths, of the box of points that a query meets on the tiled path, and the least it ever meets.
+TILE_BOX = 13.0
+LEAST_PAIRS = 1500
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """A sample on a lattice: one field for each value column. ``outside`` holds the rows that it left out."""
+
+    design: Design
+    frame: Frame
+    fields: dict[int, Array]
+    outside: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """``source`` is an earlier spread to use again, or where to make one. ``target`` is for queries at points."""
+
+    design: Design
+    source: Spread | Layout
+    target: Layout | None
+    cost: float
+
+
+def applies(request: Request) -> bool:
+    return request.window.is_normal and len(request.window.bandwidth) <= 3 and not request.has_slopes
+
+
+class Planner:
+    def __init__(self, points: Cloud, total_weight: float, earlier: Spread | None, request: Request) -> None:
+        self.points, self.total_weight, self.earlier, self.request = points, total_weight, earlier, request
+        self.costs, self.h = points.backend.costs, request.window.bandwidth
+        self.d, self.terms = len(self.h), len(request.terms)
+        self.columns = {term.value for term in request.terms}
+        self.slowdown = 1.0 if request.single else 2.0
+        self.pair_cost = self.costs.pair * self.slowdown**2 * (0.8 + 0.2 * self.terms)
+        self.usual = design(request, usual_reach(request, total_weight))
+
+    def at_points(self, queries: Cloud) -> Plan | None:
+        m = len(queries)
+        gathering = self._window_cost(m, self.usual, self.terms)
+        if gathering > self._tile_cost(m, 1.0):
+            return None
+        target = self._layout(queries, self.usual, self.usual.steps(self.h), len(self.points), gathering)
+        if target is None:
+            return None
+        plan = self._plan(self.usual, m, target.frame.shape, target, gathering + target.cost)
+        return self._if_worthwhile(plan, m)
+
+    def on_grid(self, axes: Sequence[np.ndarray]) -> Plan | None:
+        """Most nodes of a grid can lie far from the data. A finer lattice reaches them for less than a careful pass."""
+        shape = tuple(len(axis) for axis in axes)
+        m = math.prod(shape)
+        plan = self._plan(self.usual, m, shape, None, 0.0)
+        if plan is not None:
+            careful = self.costs.ordered_point * (len(self.points) + m) + 5 * self.costs.call
+            reach = FULL_REACH
+            far = self._plan(design(self.request, reach, self.usual.footprint), m, shape, None, 0.0)
+            if far is None or far.cost > plan.cost + 1e-3:
+                reach = usual_reach(self.request, self.total_weight, self._farthest_node(axes))
+                far = self._plan(design(self.request, reach, self.usual.footprint), m, shape, None, 0.0)
+            if far is not None and far.cost < plan.cost + careful:
+                plan = far
+        return self._if_worthwhile(plan, m)
+
+    def over_pairs(self) -> Plan | None:
+        """For a sum over all pairs of the sample, the spread is its own gather."""
+        return self._if_worthwhile(self._plan(self.usual, len(self.points), None, None, 0.0), len(self.points))
+
+    def _farthest_node(self, axes: Sequence[np.ndarray]) -> float:
+        ticks = [axis[np.linspace(0, len(axis) - 1, 7).astype(int)] for axis in axes]
+        nodes = np.stack(np.meshgrid(*ticks), axis=-1).reshape(-1, self.d)
+        probe = self.points.probe[probe_rows(len(self.points.probe), 512)]
+        return float(cdist(nodes / self.h, probe / self.h).min(axis=1).max())
+
+    def _plan(
+        self, wanted: Design, m: int, shape: tuple[int, ...] | None, target: Layout | None, cost: float
+    ) -> Plan | None:
+        n, cost = len(self.points), cost + 3 * self.costs.call
+        spreading = self._window_cost(n, wanted, len(self.columns))
+        plans = []
+        if (earlier := self.earlier) and earlier.design.serves(wanted) and self.columns <= earlier.fields.keys():
+            ratio = (self.h / (earlier.frame.steps * earlier.frame.sharpness)).min()
+            if ratio >= earlier.design.ratio and earlier.design.reach(ratio) >= wanted.reach(wanted.ratio) * 0.85:
+                plans.append(Plan(earlier.design, earlier, target, cost + self._blur_cost(earlier.frame, shape)))
+                if plans[0].cost < cost + spreading:
+                    return plans[0]
+        source = self._layout(self.points, wanted, wanted.steps(self.h), m, spreading)
+        if source and earlier and source.cost * 1.5**self.d < spreading:
+            # A second spread means a search is on: leave it room to try narrower bandwidths.
+            source = self._layout(self.points, wanted, wanted.steps(self.h / 1.4), m, spreading)
+        if source:
+            cells = min(n, math.prod(source.frame.shape) / CELL**self.d / 2)
+            spreading += cells * wanted.footprint**self.d * self.costs.cell_node * len(self.columns)
+            plans.append(
+                Plan(wanted, source, target, cost + spreading + source.cost + self._blur_cost(source.frame, shape))
+            )
+        return min(plans, key=lambda plan: plan.cost, default=None)
+
+    def _if_worthwhile(self, plan: Plan | None, m: int) -> Plan | None:
+        if plan is None:
+            return None
+        nodes = math.prod(plan.source.frame.shape) + (math.prod(plan.target.frame.shape) if plan.target else 0)
+        size = 8 * nodes * (self.terms + 3)
+        if size > 2**26 and size > self.points.backend.free_memory() / 2:
+            return None
+        box = TILE_BOX * self.h
+        if plan.cost < self._tile_cost(m, self.points.least_crowding(box)):
+            return plan
+        return plan if plan.cost < self._tile_cost(m, float(self.points.crowding(box).mean())) else None
+
+    def _layout(self, cloud: Cloud, wanted: Design, steps: np.ndarray, others: int, modest: float) -> Layout | None:
+        """Return the whole extent if its cost is ``modest``, else the cheaper of it and the dense parts."""
+        node_cost = self.terms * (self.costs.lattice_node + 4 * BLOCK * self.d * self.costs.multiply_add)
+        whole = layout.whole(cloud, wanted, steps, node_cost)
+        if whole and whole.cost <= modest + self.costs.call:
+            return whole
+        pairs = cloud.crowding(TILE_BOX * self.h) * others + LEAST_PAIRS
+        ordering = 3 * self.costs.call + self.costs.ordered_point * others / 4
+
+        def outside_cost(outside: np.ndarray) -> float:
+            return ordering + len(cloud) * float(
+                np.mean(outside * (pairs * self.pair_cost + 4 * self.costs.ordered_point))
+            )
+
+        parts = layout.dense_parts(cloud, wanted, steps, node_cost, outside_cost)
+        return min(filter(None, (whole, parts)), key=lambda option: option.cost, default=None)
+
+    def _window_cost(self, count: int, wanted: Design, columns: int) -> float:
+        per_column = wanted.footprint**self.d * self.costs.window_node * self.slowdown
+        return count * (self.costs.lattice_point + columns * per_column)
+
+    def _blur_cost(self, source: Frame, shape: tuple[int, ...] | None) -> float:
+        cost, sizes = 0.0, list(source.shape)
+        for k, count in enumerate(shape or source.shape):
+            length = 2 * self.usual.reach(self.usual.ratio) * self.h[k] / source.steps[k] + BLOCK * sizes[k] / count
+            length = length if is_banded(sizes[k], int(length)) else sizes[k]
+            sizes[k] = count
+            products = math.prod(sizes) * length * self.costs.multiply_add
+            cost += self.terms * (products + math.prod(sizes) * self.costs.lattice_node / 2)
+            cost += 2 * count * length * self.costs.lattice_node
+        return cost
+
+    def _tile_cost(self, m: int, crowding: float) -> float:
+        n, costs = len(self.points), self.costs
+        ordered = costs.ordered_point * (n + m) + m * min(n, n * crowding + LEAST_PAIRS) * self.pair_cost
+        return costs.call + min(ordered + costs.call, n * m * self.pair_cost)

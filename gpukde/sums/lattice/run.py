@@ -1,0 +1,113 @@
+"""Carrying out a lattice plan: spread, blur, gather."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpukde.backends.protocol import Backend
+from gpukde.backends.values import Array, Frame, Points, Queries, Request, Sums
+from gpukde.sums.lattice.blur import AxisBlur, blur
+from gpukde.sums.lattice.design import FULL_REACH, Design, relative_error
+from gpukde.sums.lattice.layout import Layout
+from gpukde.sums.lattice.plan import Spread
+
+# Grids are blurred in units of exp(−GRID_BOOST) along each axis, which keeps a density of 1e-300 clear of underflow.
+GRID_BOOST = 100.0
+
+
+def _floor(single: bool) -> float:
+    """Return what a point's window can lose to underflow."""
+    return 1e-32 if single else 1e-290
+
+
+def spread(backend: Backend, points: Points, request: Request, design: Design, layout: Layout) -> Spread:
+    columns = sorted({term.value for term in request.terms})
+    fields = dict(zip(columns, backend.spread(points, columns, layout.frame), strict=True))
+    outside = None if layout.covers else backend.xp.flatnonzero(layout.frame.outside(points.coordinates, backend.xp))
+    return Spread(design, layout.frame, fields, outside if outside is not None and len(outside) else None)
+
+
+def reach(source: Spread, request: Request, target: Frame | None = None) -> float:
+    """Return the distance in bandwidths past which a pair is only known to weigh little."""
+    frames = [source.frame] if target is None else [source.frame, target]
+    designs = [Design(source.design.tolerance, f.sharpness, f.footprint, 0.0, f.single) for f in frames]
+    ratios = [float((request.window.bandwidth / (f.sharpness * f.steps)).min()) for f in frames]
+    return min(FULL_REACH, *(design.reach(ratio) for design, ratio in zip(designs, ratios, strict=True)))
+
+
+def _blurred(
+    backend: Backend,
+    source: Spread,
+    request: Request,
+    targets: Sequence[Frame | np.ndarray],
+    limit: float,
+    boost: float = 0.0,
+) -> list[Array]:
+    axes = [
+        AxisBlur(backend.xp, source.frame, target, k, float(h), limit, source.design.tail, boost)
+        for k, (target, h) in enumerate(zip(targets, request.window.bandwidth, strict=True))
+    ]
+    return blur(source.fields, axes, request.terms)
+
+
+def _with_error(
+    backend: Backend,
+    points: Points,
+    request: Request,
+    single: bool,
+    scaled: Array,
+    limit: float,
+    log_scale: float,
+    floor: float,
+) -> Sums:
+    floor += points.total_weight * math.exp(-0.5 * limit**2 - log_scale) * max(limit, 1) ** request.order
+    error = scaled[0] * relative_error(request, single)
+    error += floor
+    return Sums(backend.xp.full(scaled.shape[1], log_scale), scaled, error)
+
+
+def at_points(
+    backend: Backend, points: Points, source: Spread, target: Frame, queries: Array, request: Request, limit: float
+) -> Sums:
+    """Return the sums over the spread points, at the queries inside ``target``."""
+    fields = _blurred(backend, source, request, [target] * len(target.steps), limit)
+    scaled = backend.gather(queries, fields[0][None] if len(fields) == 1 else backend.xp.stack(fields), target)
+    single = source.frame.single or target.single
+    return _with_error(backend, points, request, single, scaled, limit, 0.0, len(points) * _floor(single))
+
+
+def on_grid(
+    backend: Backend, points: Points, source: Spread, axes: Sequence[np.ndarray], request: Request, limit: float
+) -> Sums:
+    """Return the sums over the spread points at every node, in C order."""
+    xp, log_scale = backend.xp, -GRID_BOOST * len(axes)
+    fields = _blurred(backend, source, request, axes, limit, GRID_BOOST)
+    scaled = fields[0].reshape(1, -1) if len(fields) == 1 else xp.stack(fields).reshape(len(fields), -1)
+    floor = points.total_weight * 1e-300 * math.exp(-log_scale - GRID_BOOST)
+    # A light point's window underflows where a far node needs it most.
+    if points.weights is not None and float(points.weights.min()) < (1e-10 if source.frame.single else 1e-200):
+        floor += len(points) * _floor(source.frame.single) * math.exp(-log_scale)
+    return _with_error(backend, points, request, source.frame.single, scaled, limit, log_scale, floor)
+
+
+def over_pairs(backend: Backend, source: Spread, request: Request) -> np.ndarray:
+    """Return each term's weighted sum over all pairs of the spread points."""
+    fields = _blurred(
+        backend, source, request, [source.frame] * len(source.frame.steps), min(reach(source, request), 12.0)
+    )
+    return np.array([float(backend.xp.vdot(source.fields[0], field)) for field in fields])
+
+
+def leave_out(backend: Backend, points: Points, queries: Queries, request: Request, sums: Sums) -> None:
+    """Subtract each query's excluded row. The error stays as it is, so a query with little else to show misses."""
+    xp, rows = backend.xp, queries.exclude
+    own = queries.coordinates is points.coordinates
+    share = 1.0
+    if not own:
+        u = (points.coordinates[rows] - queries.coordinates) / xp.asarray(request.window.bandwidth)
+        share = xp.exp(-0.5 * sum(u[:, k] ** 2 for k in range(u.shape[1])))
+    for total, term in zip(sums.scaled, request.terms, strict=True):
+        if not (own and term.axes):
+            amount = share * points.amounts(term.value, rows)
+            total -= math.prod((u[:, k] for k in term.axes), start=amount)

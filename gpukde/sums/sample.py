@@ -1,0 +1,320 @@
+"""`Sample`: weighted points on a backend, and the choice of path for each sum over them."""
+
+import functools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpukde.backends import available_backend
+from gpukde.backends.protocol import Backend, Neighbours
+from gpukde.backends.values import TOTAL, Array, Points, Queries, Request, Sums, Term
+from gpukde.bandwidth import Window, log_determinant, whitening
+from gpukde.sums import intervals
+from gpukde.sums.cloud import Cloud
+from gpukde.sums.lattice import plan as lattice_plan
+from gpukde.sums.lattice import run as lattice
+from gpukde.sums.lattice.plan import Plan, Planner, Spread
+from gpukde.sums.nodes import Nodes
+from gpukde.sums.summable import Summable
+
+DIRECT_PAIRS = 10**6
+WINDOWS_PER_PASS = 4
+CAREFUL_SLOWDOWN = 20
+
+log = logging.getLogger("gpukde.sums")
+
+
+class Sample(Summable):
+    """``coordinates`` (n, d), ``weights`` (n,) in (0, 1] or None, and ``values`` (C, n) in [−1, 1] or None.
+
+    The arrays are float64, C-contiguous, on the backend, and never change. What is derived from them (their order
+    in space, their last spread) is kept for the next call, and replaced whole, so threads may share a sample.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        coordinates: Array,
+        weights: Array | None = None,
+        values: Array | None = None,
+        extent: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> None:
+        self.backend, self.xp = backend, backend.xp
+        self.cloud = Cloud(backend, coordinates, extent)
+        total_weight = float(len(coordinates) if weights is None else weights.sum())
+        self.points = Points(coordinates, weights, values, total_weight, self.cloud.low, self.cloud.high)
+        self._ordered: tuple[np.ndarray, Any] | None = None
+        self._spread: tuple[Spread, Sample | None] | None = None
+        self._whitened: tuple[np.ndarray, Sample] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as NumPy arrays, so that a machine without a GPU can load the sample."""
+        arrays = self.points.coordinates, self.points.weights, self.points.values
+        return restore, (self.backend.name, *(None if a is None else self.backend.to_host(a) for a in arrays))
+
+    @property
+    def plain(self) -> "Sample":
+        return self
+
+    def like(self, sample: "Sample") -> "Sample":
+        return sample
+
+    @functools.cached_property
+    def effective_size(self) -> float:
+        weights = self.points.weights
+        return len(self) if weights is None else self.points.total_weight**2 / float(weights @ weights)
+
+    def take(self, rows: Array) -> "Sample":
+        points = self.points
+        weights = None if points.weights is None else points.weights[rows]
+        values = None if points.values is None else self.xp.ascontiguousarray(points.values[:, rows])
+        return Sample(self.backend, points.coordinates[rows], weights, values)
+
+    def with_values(self, values: Array | None) -> "Sample":
+        points = self.points
+        return Sample(self.backend, points.coordinates, points.weights, values, (points.low, points.high))
+
+    def sums(self, queries: Queries, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> Sums:
+        [(_, sums)] = self.scan(queries, [window], rtol, terms)
+        return sums
+
+    def scan(
+        self, queries: Queries, windows: Sequence[Window], rtol: float, terms: Sequence[Term] = TOTAL
+    ) -> Iterator[tuple[int, Sums]]:
+        """The windows share spreads, and passes over the pairs."""
+        group: list[tuple[int, Request]] = []
+        for index in sorted(range(len(windows)), key=lambda i: log_determinant(windows[i].bandwidth)):
+            window = windows[index]
+            if window.bandwidth.ndim == 2:
+                sample, moved, plain = self.whiten(queries, window)
+                yield index, sample.sums(moved, plain, rtol, terms)
+                continue
+            request = Request(window, _plain_terms(window, terms), rtol)
+            if len(self) * len(queries) <= DIRECT_PAIRS or queries.radii is not None or queries.origins is not None:
+                yield index, self.careful(queries, request, "direct")
+            elif (sums := self._without_pairs(queries, request)) is not None:
+                yield index, self._settled(sums, queries, request)
+            else:
+                if group and not (
+                    len(group) < WINDOWS_PER_PASS and not request.order and _shares_a_pass(group[0][1].window, window)
+                ):
+                    yield from self._one_pass(queries, group)
+                    group = []
+                group.append((index, request))
+        if group:
+            yield from self._one_pass(queries, group)
+
+    def grid_sums(
+        self,
+        axes: Sequence[np.ndarray],
+        window: Window,
+        rtol: float,
+        terms: Sequence[Term] = TOTAL,
+        log_floor: float | None = None,
+    ) -> Sums:
+        nodes, request = Nodes(self.xp, axes), Request(window, _plain_terms(window, terms), rtol)
+        separable = len(axes) > 1 and window.bandwidth.ndim == 1 and lattice_plan.applies(request)
+        plan = self._planner(request).on_grid(axes) if separable and len(self) * nodes.count > DIRECT_PAIRS else None
+        if plan is None:
+            return super().grid_sums(axes, window, rtol, terms, log_floor)
+        sums = self._lattice_grid(plan, nodes, request)
+        missed = sums.missed(self.xp, rtol, log_floor)
+        sums.error = None
+        return nodes.fill(sums, lambda queries: self.careful(queries, request), log_floor, missed)
+
+    def pair_totals(self, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> np.ndarray:
+        if window.bandwidth.ndim == 2:
+            sample, _, plain = self.whiten(self.own_queries(False), window)
+            return sample.pair_totals(plain, rtol, terms)
+        request = Request(window, tuple(terms), rtol)
+        plan = (
+            self._planner(request).over_pairs()
+            if lattice_plan.applies(request) and len(self) ** 2 > DIRECT_PAIRS
+            else None
+        )
+        if plan is None:
+            return super().pair_totals(window, rtol, terms)
+        log.debug("lattice")
+        source, rest = self._spread_for(plan, request)
+        totals = lattice.over_pairs(self.backend, source, request)
+        if rest is not None:
+            totals += 2 * self.totals_at(rest, window, rtol, terms) - rest.totals_at(rest, window, rtol, terms)
+        return totals
+
+    def nearest(self, queries: Queries, k: int, p: float = 2.0, after: Neighbours | None = None) -> Neighbours:
+        """Return the k nearest points, by distance and then by row, that come after ``after`` in that order."""
+        d = len(self.points.low)
+        tree = self.tree(np.ones(d), len(queries) * CAREFUL_SLOWDOWN)
+        return self.backend.nearest(tree, queries, k, 2.0 if d == 1 else p, after)
+
+    def careful(self, queries: Queries, request: Request, path: str = "careful") -> Sums:
+        if not len(queries):
+            return Sums(self.xp.zeros(0), self.xp.zeros((len(request.terms), 0)))
+        log.debug(path)
+        tree = self.tree(
+            request.window.bandwidth, len(queries) * CAREFUL_SLOWDOWN if len(self) * len(queries) > DIRECT_PAIRS else 0
+        )
+        return self.backend.exact_sums(tree, queries, request)
+
+    def tree(self, scales: np.ndarray, queries: int) -> Any:
+        """Return the points in tiles: ordered in space, unless that costs more than skipping could save."""
+        costs = self.backend.costs
+        if self._ordered is not None and np.ptp(np.log(self._ordered[0] / scales)) < math.log(4):
+            return self._ordered[1]
+        if (
+            len(self) * queries * (costs.pair + len(scales) * costs.pair_axis)
+            < len(self) * costs.ordered_point + costs.call
+        ):
+            return self._unordered
+        tree = self.backend.build_tree(self.points, scales)
+        self.backend.synchronize()
+        self._ordered = scales, tree
+        return tree
+
+    @functools.cached_property
+    def _unordered(self) -> Any:
+        return self.backend.build_tree(self.points, None)
+
+    @functools.cached_property
+    def line(self) -> intervals.Line:
+        line = intervals.Line(self.xp, self.points)
+        self.backend.synchronize()
+        return line
+
+    def whiten(self, queries: Queries, window: Window) -> tuple["Sample", Queries, Window]:
+        """Return the sample, the queries and the window in coordinates where a matrix bandwidth is round."""
+        xp, points, matrix = self.xp, self.points, whitening(window.bandwidth)
+        cached = self._whitened
+        if cached is None or not np.allclose(cached[0] / cached[0][0, 0], matrix / matrix[0, 0], rtol=1e-14, atol=0):
+            cached = (
+                matrix,
+                Sample(
+                    self.backend, self._centred(points.coordinates) @ xp.asarray(matrix), points.weights, points.values
+                ),
+            )
+            self._whitened = cached
+        used, sample = cached
+
+        def move(coordinates: Array | None) -> Array | None:
+            if coordinates is points.coordinates:
+                return sample.points.coordinates
+            return None if coordinates is None else self._centred(coordinates) @ xp.asarray(used)
+
+        moved = replace(queries, coordinates=move(queries.coordinates), origins=move(queries.origins))
+        return sample, moved, replace(window, bandwidth=np.full(len(matrix), used[0, 0] / matrix[0, 0]))
+
+    def _centred(self, coordinates: Array) -> Array:
+        return coordinates - self.xp.asarray(np.median(self.cloud.probe, axis=0))
+
+    def _settled(self, sums: Sums, queries: Queries, request: Request) -> Sums:
+        missed = sums.missed(self.xp, request.rtol, queries.log_floor)
+        sums.error = None
+        if len(missed):
+            sums.put(missed, self.careful(queries.take(missed), request))
+        return sums
+
+    def _one_pass(self, queries: Queries, group: list[tuple[int, Request]]) -> Iterator[tuple[int, Sums]]:
+        widest = group[-1][1]
+        stretches = [request.window.stretch_from(widest.window) or 1.0 for _, request in group]
+        for (index, request), sums in zip(group, self._tiles(queries, widest, stretches), strict=True):
+            yield index, self._settled(sums, queries, request)
+
+    def _tiles(self, queries: Queries, request: Request, stretches: Sequence[float] = (1.0,)) -> list[Sums]:
+        log.debug("tiles")
+        return self.backend.tile_sums(self.tree(request.window.bandwidth, len(queries)), queries, request, stretches)
+
+    def _without_pairs(self, queries: Queries, request: Request) -> Sums | None:
+        """Return a fast pass that does not visit pairs, where one applies and beats tiles."""
+        costs = self.backend.costs
+        if intervals.applies(self.points, queries, request):
+            if (
+                len(self) * len(queries) * costs.pair
+                < (len(self) + len(queries)) * costs.ordered_point / 2 + 2 * costs.call
+            ):
+                return None
+            log.debug("intervals")
+            return intervals.interval_sums(self.line, queries, request)
+        if not lattice_plan.applies(request):
+            return None
+        own = queries.coordinates is self.points.coordinates
+        plan = self._planner(request).at_points(self.cloud if own else Cloud(self.backend, queries.coordinates))
+        return self._lattice_points(plan, queries, request) if plan else None
+
+    def _planner(self, request: Request) -> Planner:
+        return Planner(self.cloud, self.points.total_weight, self._spread[0] if self._spread else None, request)
+
+    def _spread_for(self, plan: Plan, request: Request) -> tuple[Spread, "Sample | None"]:
+        """Return the plan's spread, and the sample of the points outside it."""
+        cached, source = self._spread, plan.source
+        if cached is not None and cached[0] is source:
+            return cached
+        if not isinstance(source, Spread):
+            log.debug("spread")
+            source = lattice.spread(self.backend, self.points, request, plan.design, source)
+        cached = source, None if source.outside is None else self.take(source.outside)
+        self.backend.synchronize()
+        self._spread = cached
+        return cached
+
+    def _lattice_points(self, plan: Plan, queries: Queries, request: Request) -> Sums:
+        log.debug("lattice")
+        assert plan.target is not None
+        xp, target = self.xp, plan.target.frame
+        source, rest = self._spread_for(plan, request)
+        reach = lattice.reach(source, request, target)
+        sums = lattice.at_points(self.backend, self.points, source, target, queries.coordinates, request, reach)
+        outside = None if plan.target.covers else target.outside(queries.coordinates, xp)
+        if rest is not None:
+            near = rest._may_reach(source, queries.coordinates, reach * request.window.bandwidth)
+            near = xp.flatnonzero(near if outside is None else near & ~outside)
+            rest._add_to(sums, near, queries.coordinates[near], request)
+        if queries.exclude is not None:
+            lattice.leave_out(self.backend, self.points, queries, request, sums)
+        if outside is not None and len(outside := xp.flatnonzero(outside)):
+            sums.put(outside, self._tiles(queries.take(outside), request)[0])
+        return sums
+
+    def _lattice_grid(self, plan: Plan, nodes: Nodes, request: Request) -> Sums:
+        log.debug("lattice")
+        source, rest = self._spread_for(plan, request)
+        reach = lattice.reach(source, request)
+        sums = lattice.on_grid(self.backend, self.points, source, nodes.axes, request, reach)
+        if rest is not None:
+            for numbers, coordinates in nodes.batches(None):
+                near = self.xp.flatnonzero(rest._may_reach(source, coordinates, reach * request.window.bandwidth))
+                rest._add_to(sums, numbers[near], coordinates[near], request)
+        return sums
+
+    def _may_reach(self, source: Spread, coordinates: Array, reach: np.ndarray) -> Array:
+        """Return which coordinates may lie within reach of these points, which are all outside the spread."""
+        near = source.frame.outside(coordinates, self.xp, reach)
+        for k, (low, high) in enumerate(zip(self.points.low - reach, self.points.high + reach, strict=True)):
+            near &= (coordinates[:, k] > low) & (coordinates[:, k] < high)
+        return near
+
+    def _add_to(self, sums: Sums, index: Array, coordinates: Array, request: Request) -> None:
+        if len(index):
+            known = sums.take(index)
+            more = self._tiles(Queries(coordinates, log_floor=known.log_total(self.xp)), request)[0]
+            sums.put(index, known.plus(more, self.xp))
+
+
+def restore(backend_name: str, *arrays: np.ndarray | None) -> Sample:
+    """Rebuild a pickled sample. Stored models refer to this function by name."""
+    backend = available_backend(backend_name)
+    return Sample(backend, *(None if array is None else backend.asarray(array) for array in arrays))  # type: ignore[arg-type]
+
+
+def _plain_terms(window: Window, terms: Sequence[Term]) -> tuple[Term, ...]:
+    """A normal window's slope is its first moment, which every fast path serves."""
+    return tuple(Term(t.value, (*t.axes, t.slope)) if window.is_normal and t.slope is not None else t for t in terms)
+
+
+def _shares_a_pass(narrowest: Window, window: Window) -> bool:
+    """One pass skips only what the widest window can. A step's edge must be decided at its own bandwidth."""
+    stretch, d = window.stretch_from(narrowest), len(window.bandwidth)
+    return stretch is not None and not window.profile.has_step and (d > 5 or stretch**d <= 4)

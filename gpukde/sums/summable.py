@@ -1,0 +1,111 @@
+"""What estimators and selectors ask of their data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpukde.backends.protocol import Backend
+from gpukde.backends.values import TOTAL, Array, Points, Queries, Sums, Term
+from gpukde.bandwidth import Window
+from gpukde.progress import progress
+from gpukde.sums.nodes import Nodes
+
+if TYPE_CHECKING:
+    from gpukde.sums.sample import Sample
+
+Score = Callable[[Any, Sums, Points, Window], Sequence[Array]]
+"""From an array namespace, some rows' leave-one-out sums, those rows and the window, to numbers for each row."""
+
+
+class Summable(ABC):
+    """Weighted rows over which kernel sums can be taken. Only `sums` is needed; the rest may be made faster.
+
+    `Sample` is the plain case. Others wrap one, to change how its rows weigh at a query.
+    """
+
+    backend: Backend
+    xp: Any
+    points: Points
+
+    @property
+    @abstractmethod
+    def plain(self) -> "Sample":
+        """The rows as a plain sample, for statistics such as a spread. Data too large for that give a seeded share."""
+
+    @abstractmethod
+    def like(self, sample: "Sample") -> "Summable":
+        """Return other rows, such as a share of these, summed in the way that these are."""
+
+    @abstractmethod
+    def sums(self, queries: Queries, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> Sums:
+        """Return the terms at each query, each within ``rtol`` times the total weight there.
+
+        Under a matrix bandwidth the terms' axes are those of `gpukde.bandwidth.whitening`.
+        """
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    @property
+    def total_weight(self) -> float:
+        return self.points.total_weight
+
+    @property
+    def effective_size(self) -> float:
+        """``(Σw)² / Σw²``."""
+        return self.plain.effective_size
+
+    def own_queries(self, leave_out: bool) -> Queries:
+        """Return the points as queries, each leaving its own row out if asked."""
+        return Queries(self.points.coordinates, self.xp.arange(len(self)) if leave_out else None)
+
+    def scan(
+        self, queries: Queries, windows: Sequence[Window], rtol: float, terms: Sequence[Term] = TOTAL
+    ) -> Iterator[tuple[int, Sums]]:
+        """Yield ``(index, sums)`` for each window, in any order."""
+        for index, window in enumerate(windows):
+            yield index, self.sums(queries, window, rtol, terms)
+
+    def grid_sums(
+        self,
+        axes: Sequence[np.ndarray],
+        window: Window,
+        rtol: float,
+        terms: Sequence[Term] = TOTAL,
+        log_floor: float | None = None,
+    ) -> Sums:
+        """Return `sums` at the nodes of a product grid, in C order."""
+        nodes = Nodes(self.xp, axes)
+        empty = Sums(self.xp.empty(nodes.count), self.xp.empty((len(terms), nodes.count)))
+        return nodes.fill(empty, lambda queries: self.sums(queries, window, rtol, terms), log_floor, None)
+
+    def loo_means(self, windows: Sequence[Window], rtol: float, terms: Sequence[Term], score: Score) -> np.ndarray:
+        """Return the weighted means over the rows of what ``score`` makes of their leave-one-out sums.
+
+        The result has a row for each window.
+        """
+        means, weights = {}, self.points.weights
+        with progress(len(windows)) as advance:
+            for index, sums in self.scan(self.own_queries(leave_out=True), windows, rtol, terms):
+                scores = score(self.xp, sums, self.points, windows[index])
+                means[index] = [
+                    float((s if weights is None else s * weights).sum()) / self.total_weight for s in scores
+                ]
+                advance()
+        return np.array([means[index] for index in range(len(windows))])
+
+    def pair_totals(self, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> np.ndarray:
+        """Return each term's sum over all ordered pairs, weighted by both points, a point with itself included.
+
+        The terms have no value column and an even order. Errors are within ``rtol`` of the first total.
+        """
+        return self.totals_at(self, window, rtol, terms)
+
+    def totals_at(self, others: "Summable", window: Window, rtol: float, terms: Sequence[Term]) -> np.ndarray:
+        """Return each term's weighted sum over the rows of ``others`` as queries."""
+        sums = self.sums(others.own_queries(leave_out=False), window, rtol, terms)
+        return self.backend.to_host(
+            (sums.scaled * (self.xp.exp(sums.log_scale) * others.points.amounts(0))).sum(axis=1)
+        )
