@@ -1,0 +1,54 @@
+"""Exact kernel smoothing on the GPU: densities, regression, bandwidth selection and nearest neighbours."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpukde.bandwidth import Nearest as Nearest
+    from gpukde.bare import kernel_sum as kernel_sum
+    from gpukde.classification import KernelClassifier as KernelClassifier
+    from gpukde.density import KernelDensity as KernelDensity
+    from gpukde.empirical import ECDF as ECDF
+    from gpukde.empirical import Histogram as Histogram
+    from gpukde.empirical import NaiveDensity as NaiveDensity
+    from gpukde.grid import Grid as Grid
+    from gpukde.metrics import Minkowski as Minkowski
+    from gpukde.neighbors import KNeighborsClassifier as KNeighborsClassifier
+    from gpukde.neighbors import KNeighborsRegressor as KNeighborsRegressor
+    from gpukde.quantile import KernelQuantileRegression as KernelQuantileRegression
+    from gpukde.regression import KernelRegression as KernelRegression
+    from gpukde.supervised import EmptyWindowWarning as EmptyWindowWarning
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that the command line's help need not wait for SciPy and scikit-learn.
+_HOMES = {
+    "ECDF": "empirical",
+    "EmptyWindowWarning": "supervised",
+    "Grid": "grid",
+    "Histogram": "empirical",
+    "KNeighborsClassifier": "neighbors",
+    "KNeighborsRegressor": "neighbors",
+    "KernelClassifier": "classification",
+    "KernelDensity": "density",
+    "KernelQuantileRegression": "quantile",
+    "KernelRegression": "regression",
+    "Minkowski": "metrics",
+    "NaiveDensity": "empirical",
+    "Nearest": "bandwidth",
+    "kernel_sum": "bare",
+}
+_SUBMODULES = ("curves", "dimension", "plot")
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"gpukde.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpukde' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"gpukde.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_SUBMODULES, "__version__"])

@@ -1,0 +1,115 @@
+"""What every estimator on a table does: read its rows at ``fit``, and its queries and grids afterwards."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from gpukde.backends import get_backend
+from gpukde.backends.protocol import Backend
+from gpukde.grid import Grid, check_axes, default_nodes, node_counts, occupied_range
+from gpukde.inputs import Library, Table, read_table, read_weights
+from gpukde.sums import Array, Sample, Summable
+
+
+class TableEstimator(BaseEstimator):
+    """``fit`` calls `_read_rows` and keeps a `Summable` as ``_sample``."""
+
+    backend: str
+    n_features_in_: int
+    _sample: Summable
+
+    @property
+    def backend_(self) -> str:
+        """The backend that runs: "cuda" or "numpy"."""
+        check_is_fitted(self)
+        return self._sample.backend.name
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_sample" in vars(self)
+
+    @property
+    def _names(self) -> list[str] | None:
+        return list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+
+    def _read_rows(self, X: Any, sample_weight: Any) -> tuple[Backend, Table, Array | None]:
+        """Return the backend, a copy of X on it, and weights in [0, 1]. The model counts as unfitted from here."""
+        self.__dict__.pop("_sample", None)
+        backend = get_backend(self.backend)
+        table = read_table(X, "X", backend, copy=True)
+        weights = read_weights(sample_weight, len(table.array), backend)
+        self.__dict__.pop("feature_names_in_", None)
+        if hasattr(X, "columns"):
+            validate_data(self, X, skip_check_array=True)
+        self.n_features_in_ = table.array.shape[1]
+        self._library = Library.of(X)
+        return backend, table, weights
+
+    def _read_queries(self, X: Any) -> Array:
+        check_is_fitted(self)
+        if hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
+            validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
+        table = read_table(X, "X", self._sample.backend, allow_empty=True)
+        d = table.array.shape[1]
+        if table.flat and self.n_features_in_ > 1:
+            raise ValueError(
+                f"Expected 2D array, got 1D array instead: this model has {self.n_features_in_} columns. "
+                "Reshape your data using array.reshape(1, -1) if it contains a single sample."
+            )
+        if d != self.n_features_in_:
+            raise ValueError(
+                f"X has {d} features, but {type(self).__name__} is expecting {self.n_features_in_} features as input."
+            )
+        return table.array
+
+    def _export(self, result: Array, like: Any = None) -> Any:
+        """Return a result in the library of ``like``, or of the training data."""
+        return (self._library if like is None else Library.of(like)).export(self._sample.backend, result)
+
+    def _read_axes(
+        self, grid: Any, columns: int, margins: Any = 0.0, limits: Sequence[tuple[float, float]] | None = None
+    ) -> tuple[np.ndarray, ...]:
+        """Return a grid's axes, having checked that ``columns`` numbers a node fit in memory.
+
+        Axes asked for by count span the data and ``margins`` more, within ``limits``.
+        """
+        check_is_fitted(self)
+        d, sample = self.n_features_in_, self._sample
+        counts = node_counts(default_nodes(d) if grid is None else grid, d)
+        axes = () if counts else check_axes(grid, d)
+        nodes = math.prod(counts or map(len, axes))
+        needed = 8 * nodes * (2 * columns + 3)
+        if needed > 2**27 and needed > (free := sample.backend.free_memory()):
+            raise ValueError(
+                f"grid has {nodes:,} nodes, needing {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. "
+                "Use fewer nodes, or evaluate at chosen points."
+            )
+        if not counts:
+            return axes
+        low, high = occupied_range(sample.plain.cloud.probe, sample.points.low, sample.points.high)
+        low, high = low - margins, high + margins
+        if limits is not None:
+            low, high = np.clip([low, high], *np.transpose(limits))
+        widening = np.where(low < high, 0, np.maximum(abs(low) * 1e-6, 0.5))
+        return tuple(
+            np.linspace(a, b, count) for a, b, count in zip(low - widening, high + widening, counts, strict=True)
+        )
+
+    def _grid(self, axes: tuple[np.ndarray, ...], values: Array) -> Grid:
+        """Return values of shape (nodes, ...) as a `Grid`."""
+        names = self._names or [f"x{k}" for k in range(len(axes))]
+        return Grid(axes, self._export(values.reshape(*map(len, axes), *values.shape[1:])), tuple(names))
+
+
+def weighted_sample(
+    backend: Backend, table: Table, weights: Array | None, values: Array | None = None
+) -> tuple[Sample, Array | None]:
+    """Return the rows of positive weight as a sample, and their row numbers if some were dropped."""
+    sample = Sample(backend, table.array, weights, values, (table.low, table.high))
+    if weights is None or float(weights.min()) > 0:
+        return sample, None
+    kept = backend.xp.flatnonzero(weights)
+    return sample.take(kept), kept

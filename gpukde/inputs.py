@@ -1,0 +1,152 @@
+"""Users' arrays in, checked and on a backend; results out, in the library that the queries came in."""
+
+import sys
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils.validation import check_array
+
+from gpukde.backends.protocol import Backend
+from gpukde.sums import Array
+
+TIGHTEST_RTOL = 1e-12
+LOOSEST_RTOL = 0.1
+DLPACK_HOST_DEVICES = (1, 3)
+
+
+class Table(NamedTuple):
+    """A finite (n, d) float64 array on a backend, with its columns' extremes. ``flat`` is whether it came as 1-D."""
+
+    array: Array
+    low: np.ndarray
+    high: np.ndarray
+    flat: bool
+
+
+class Library(NamedTuple):
+    """Where a user's array lives: the name of its package, if not NumPy, and whether on a GPU."""
+
+    package: str | None = None
+    on_device: bool = False
+
+    @staticmethod
+    def of(array: Any) -> "Library":
+        if not is_foreign(array):
+            return Library()
+        home = type(array).__module__
+        package = home if hasattr(sys.modules.get(home), "from_dlpack") else home.partition(".")[0].removesuffix("lib")
+        return Library(
+            "jax.numpy" if package == "jax" else package, array.__dlpack_device__()[0] not in DLPACK_HOST_DEVICES
+        )
+
+    def export(self, backend: Backend, result: Array) -> Any:
+        """Return a result as this library's array. Data frames, lists and NumPy arrays get NumPy arrays."""
+        module = sys.modules.get(self.package or "")
+        if module is None or not hasattr(module, "from_dlpack"):
+            return backend.to_host(result)
+        result = backend.xp.ascontiguousarray(result)
+        if not self.on_device:
+            return module.from_dlpack(backend.to_host(result))
+        if not isinstance(result, np.ndarray):
+            return module.from_dlpack(result)
+        moved = module.asarray(result)
+        return moved.cuda() if hasattr(moved, "cuda") else moved
+
+
+def is_foreign(array: Any) -> bool:
+    """Whether this is another library's array, to be read through DLPack."""
+    return hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+
+
+def check_rtol(rtol: object) -> float:
+    if not (isinstance(rtol, Real) and TIGHTEST_RTOL <= float(rtol) <= LOOSEST_RTOL):
+        raise ValueError(f"rtol must be a number from {TIGHTEST_RTOL} to {LOOSEST_RTOL}, got {rtol!r}.")
+    return float(rtol)
+
+
+def column_names(table: Any) -> list[str] | None:
+    return [str(name) for name in table.columns] if hasattr(table, "columns") else None
+
+
+def describe_column(k: int, names: Sequence[str] | None) -> str:
+    return f"column {k}" if names is None else f"column {names[k]!r}"
+
+
+def read_table(data: Any, name: str, backend: Backend, *, copy: bool = False, allow_empty: bool = False) -> Table:
+    """Return ``data`` as a table, a 1-D array as one column. ``name`` is the argument's, for messages."""
+    array = _numbers(data, name, allow_empty)
+    if array.ndim > 2:
+        raise ValueError(
+            f"{name} must be 1-D or 2-D, got shape {tuple(array.shape)}. Reshape it to one row per observation."
+        )
+    flat = array.ndim < 2
+    array = backend.asarray(array, copy)
+    array = array.reshape(-1, 1) if flat else array
+    n, d = array.shape
+    if d == 0 or (n == 0 and not allow_empty):
+        raise ValueError(f"{name} is empty: it has shape {(n, d)}.")
+    low, high = backend.extent(array) if n else (np.zeros(d), np.zeros(d))
+    if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        raise ValueError(_not_finite(backend, array, name, column_names(data), np.isfinite(low) & np.isfinite(high)))
+    return Table(array, low, high, flat)
+
+
+def read_weights(weights: Any, n: int, backend: Backend) -> Array | None:
+    """Return the weights over the largest of them, or None if all are equal."""
+    if weights is None:
+        return None
+    table = read_table(np.full(n, weights) if isinstance(weights, Real) else weights, "sample_weight", backend)
+    if not table.flat or len(table.array) != n:
+        shape = table.array.shape[: 1 if table.flat else 2]
+        raise ValueError(f"sample_weight must have one entry for each of the {n} rows, got shape {shape}.")
+    if table.low[0] < 0:
+        raise ValueError(
+            f"sample_weight has negative entries (the least is {table.low[0]:g}). Weights must be zero or more."
+        )
+    if table.high[0] == 0:
+        raise ValueError("sample_weight is all zero. At least one weight must be positive.")
+    return None if table.low[0] == table.high[0] else table.array.ravel() / table.high[0]
+
+
+def check_same_rows(name: str, rows: int, n: int, other: str = "X") -> None:
+    if rows != n:
+        raise ValueError(f"{name} has {rows} rows but {other} has {n}: inconsistent numbers of samples.")
+
+
+def _numbers(data: Any, name: str, allow_empty: bool) -> Any:
+    if is_foreign(data):
+        if "complex" in str(getattr(data, "dtype", "")):
+            raise ValueError(f"Complex data not supported in {name}.")
+        return data.detach() if hasattr(data, "detach") else data
+    if isinstance(data, np.ma.MaskedArray):
+        data = np.ma.filled(data.astype(np.float64), np.nan)
+    if type(data) is np.ndarray and data.dtype.kind in "fiub" and data.size:
+        return data
+    if isinstance(data, Real):
+        return np.array([data])
+    if data is None:
+        raise ValueError(f"{name} is None: an array is needed.")
+    dtypes = data.dtypes if hasattr(data, "columns") else [getattr(data, "dtype", None)]
+    if any(str(dtype).lower().startswith(("date", "time", "duration")) for dtype in dtypes):
+        raise ValueError(
+            f"{name} holds dates or durations. Convert them to numbers in a unit of your choice, such as days."
+        )
+    return check_array(
+        data,
+        dtype=np.float64,
+        ensure_2d=False,
+        allow_nd=True,
+        ensure_all_finite=False,
+        ensure_min_samples=int(not allow_empty),
+        input_name=name,
+    )
+
+
+def _not_finite(backend: Backend, array: Array, name: str, names: Sequence[str] | None, finite: np.ndarray) -> str:
+    k = int(np.argmin(finite))
+    row = int(backend.xp.argmin(backend.xp.isfinite(array[:, k])))
+    kind = "NaN" if np.isnan(float(array[row, k])) else "infinity"
+    place = f"row {row}" if array.shape[1] == 1 and names is None else f"{describe_column(k, names)}, row {row}"
+    return f"{name} contains {kind}, first in {place}. Drop or fill such rows."

@@ -1,0 +1,39 @@
+"""Numeric responses, centred and scaled into the value columns of a sample."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukde.backends.protocol import Backend
+from gpukde.inputs import check_same_rows, read_table
+from gpukde.sums import Array
+
+
+class Responses(NamedTuple):
+    """``y = centre + scale * value``, with values in [−1, 1]. Sums then lose nothing to an offset in y."""
+
+    centre: np.ndarray
+    scale: np.ndarray
+    flat: bool
+
+    def restore(self, xp: Any, values: Array, centred: bool = False) -> Array:
+        """Return (C, m) values in y's units and shape. ``centred`` is for differences, such as standard errors."""
+        if len(self.scale) == 1:
+            result = values[0] * float(self.scale[0]) + (0.0 if centred else float(self.centre[0]))
+            return result if self.flat else result[:, None]
+        return values.T * xp.asarray(self.scale) + (0.0 if centred else xp.asarray(self.centre))
+
+
+def read_responses(y: Any, n: int, backend: Backend, weights: Array | None, owner: str) -> tuple[Responses, Array]:
+    """Return how y, (n,) or (n, C), is scaled, and its (C, n) values. Rows of weight zero do not set the scale."""
+    if y is None:
+        raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
+    table, xp = read_table(y, "y", backend), backend.xp
+    check_same_rows("y", len(table.array), n)
+    low, high = (table.low, table.high) if weights is None else backend.extent(table.array[weights > 0])
+    responses = Responses(low / 2 + high / 2, np.where(high > low, high / 2 - low / 2, 1.0), table.flat)
+    if len(low) == 1:
+        return responses, ((table.array - float(responses.centre[0])) / float(responses.scale[0])).reshape(1, n)
+    return responses, xp.ascontiguousarray(
+        ((table.array - xp.asarray(responses.centre)) / xp.asarray(responses.scale)).T
+    )
