@@ -48,6 +48,9 @@ class Backend(Protocol):
     def free_memory(self) -> int:
         """Return how many more bytes can be allocated."""
 
+    def ndtr(self, array: Array) -> Array:
+        """Return the standard normal distribution function, elementwise."""
+
     def extent(self, points: Array) -> tuple[np.ndarray, np.ndarray]:
         """Return each column's least and greatest value on the host; NaN if the column holds one."""
 

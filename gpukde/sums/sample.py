@@ -116,15 +116,26 @@ class Sample(Summable):
         terms: Sequence[Term] = TOTAL,
         log_floor: float | None = None,
     ) -> Sums:
-        nodes, request = Nodes(self.xp, axes), Request(window, _plain_terms(window, terms), rtol)
-        separable = len(axes) > 1 and window.bandwidth.ndim == 1 and lattice_plan.applies(request)
-        plan = self._planner(request).on_grid(axes) if separable and len(self) * nodes.count > DIRECT_PAIRS else None
-        if plan is None:
+        request = Request(window, _plain_terms(window, terms), rtol)
+        if (sums := self.fast_grid_sums(axes, request)) is None:
             return super().grid_sums(axes, window, rtol, terms, log_floor)
-        sums = self._lattice_grid(plan, nodes, request)
         missed = sums.missed(self.xp, rtol, log_floor)
         sums.error = None
-        return nodes.fill(sums, lambda queries: self.careful(queries, request), log_floor, missed)
+        return Nodes(self.xp, axes).fill(sums, lambda queries: self.careful(queries, request), log_floor, missed)
+
+    def fast_sums(self, queries: Queries, request: Request) -> Sums:
+        """Return a fast pass alone, with its error estimates. The bandwidth is not a matrix."""
+        request = replace(request, terms=_plain_terms(request.window, request.terms))
+        if queries.radii is not None or queries.origins is not None or not len(queries):
+            return replace(self.careful(queries, request), error=self.xp.zeros(len(queries)))
+        return self._without_pairs(queries, request) or self._tiles(queries, request)[0]
+
+    def fast_grid_sums(self, axes: Sequence[np.ndarray], request: Request) -> Sums | None:
+        """Return a fast pass over a grid, with its error estimates, or None if its nodes are best taken as points."""
+        nodes, request = Nodes(self.xp, axes), replace(request, terms=_plain_terms(request.window, request.terms))
+        separable = len(axes) > 1 and request.window.bandwidth.ndim == 1 and lattice_plan.applies(request)
+        plan = self._planner(request).on_grid(axes) if separable and len(self) * nodes.count > DIRECT_PAIRS else None
+        return self._lattice_grid(plan, nodes, request) if plan else None
 
     def pair_totals(self, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> np.ndarray:
         if window.bandwidth.ndim == 2:

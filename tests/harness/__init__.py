@@ -78,6 +78,9 @@ class HostDevice:
         on_device = isinstance(array, arrays.ndarray)
         return arrays.ndarray(HOST.asarray(array.host if on_device else array, copy or not on_device))
 
+    def ndtr(self, array):
+        return arrays.ndarray(np.asarray(HOST.ndtr(array.host)))
+
     def to_host(self, array):
         return np.array(array.host if isinstance(array, arrays.ndarray) else array)
 

@@ -48,6 +48,9 @@ class CudaBackend:
     def free_memory(self) -> int:
         return self.device.free_memory()
 
+    def ndtr(self, array: Array) -> Array:
+        return self.device.ndtr(array)
+
     def extent(self, points: Array) -> tuple[np.ndarray, np.ndarray]:
         return tree.extent(self.device, points)
 

@@ -10,6 +10,8 @@ from gpukde.backends.cuda.backend import CudaBackend
 from gpukde.backends.cuda.device import pack, source
 from gpukde.backends.values import Array
 
+_ndtr = cupy.ElementwiseKernel("float64 x", "float64 y", "y = normcdf(x)", "gpukde_ndtr")
+
 
 class CupyDevice:
     xp = cupy
@@ -40,6 +42,9 @@ class CupyDevice:
 
     def to_host(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)
+
+    def ndtr(self, array: Array) -> Array:
+        return _ndtr(array)
 
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()

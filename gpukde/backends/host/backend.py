@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+from scipy.special import ndtr
 
 from gpukde.backends.host import lattice
 from gpukde.backends.host.crossing import crossing
@@ -35,6 +36,7 @@ class HostBackend:
     crossing = staticmethod(crossing)
     spread = staticmethod(lattice.spread)
     gather = staticmethod(lattice.gather)
+    ndtr = staticmethod(ndtr)
     to_host = staticmethod(np.asarray)
 
     def asarray(self, array: Any, copy: bool = False) -> np.ndarray:

@@ -242,17 +242,17 @@ class _Tile:
                 for part in differences(x, origins, self.window.bandwidth)
             ]
 
-        def product(slope: int | None, axes: tuple[int, ...]) -> np.ndarray:
-            if (slope, axes) in products:
-                return products[slope, axes]
-            result = product(slope, axes[:-1]) * u[axes[-1]] if axes else self._slope(kernel, measure, u, slope)
-            if len(axes) < self.request.order:
-                products[slope, axes] = result
-            return result
-
         for (slope, axes), (terms, values) in self._term_groups.items():
+            if (slope, ()) not in products:
+                products[slope, ()] = self._slope(kernel, measure, u, slope)
+            weight = products[slope, ()]
+            for count, axis in enumerate(axes, 1):
+                known = products.get((slope, axes[:count]))
+                weight = weight * u[axis] if known is None else known
+                if count < self.request.order:
+                    products[slope, axes[:count]] = weight
             chosen = columns if values is None else columns[:, values]
-            by_leaf = chosen @ product(slope, axes).reshape(len(columns), -1, len(self.queries))
+            by_leaf = chosen @ weight.reshape(len(columns), -1, len(self.queries))
             self.scaled[b, terms] += by_leaf.sum(axis=0, dtype=np.float64)
 
     @functools.cached_property

@@ -43,31 +43,55 @@ def split_in_space(points: np.ndarray, scales: np.ndarray, size: int) -> np.ndar
 
 
 class Tree:
-    """``coordinates`` (d, leaves, L), ``weights`` (leaves, L) and ``values`` (leaves, 1 + C, L), ones first.
+    """The points in leaves of L, padded with weight zero. Each part is made when first needed.
 
-    Padding has weight zero. An ordered tree has ``boxes`` (2, d, leaves), and boxes around groups of leaves.
+    An ``ordered`` tree has boxes around its leaves, and around groups of them.
     """
 
     def __init__(self, points: Points, scales: np.ndarray | None) -> None:
-        n = len(points)
-        self.points = points
-        self.rows = split_evenly(n, LEAF) if scales is None else split_in_space(points.coordinates, scales, LEAF)
-        self.coordinates = np.ascontiguousarray(
-            points.coordinates.take(self.rows, axis=0, mode="wrap").transpose(2, 0, 1)
-        )
-        self.weights = (self.rows < n).astype(np.float64)
-        if points.weights is not None:
-            self.weights *= points.weights.take(self.rows, mode="wrap")
-        leaves, size = self.rows.shape
-        self.values = np.ones((leaves, 1 + (0 if points.values is None else len(points.values)), size))
-        if points.values is not None:
-            self.values[:, 1:] = points.values.take(self.rows, axis=1, mode="wrap").transpose(1, 0, 2)
-        self.ordered = scales is not None and leaves > 1
-        if self.ordered:
-            self.boxes = np.stack([self.coordinates.min(axis=2), self.coordinates.max(axis=2)])
-            self.groups = np.arange(leaves).reshape(2 ** (leaves.bit_length() // 2), -1)
-            grouped = self.boxes.reshape(*self.boxes.shape[:2], *self.groups.shape)
-            self.group_boxes = np.stack([grouped[0].min(axis=2), grouped[1].max(axis=2)])
+        self.points, self.scales = points, scales
+        self.ordered = scales is not None and len(points) > LEAF
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        """(leaves, L) row numbers."""
+        if self.scales is None:
+            return split_evenly(len(self.points), LEAF)
+        return split_in_space(self.points.coordinates, self.scales, LEAF)
+
+    @functools.cached_property
+    def coordinates(self) -> np.ndarray:
+        """(d, leaves, L)."""
+        return np.ascontiguousarray(self.points.coordinates.take(self.rows, axis=0, mode="wrap").transpose(2, 0, 1))
+
+    @functools.cached_property
+    def weights(self) -> np.ndarray:
+        """(leaves, L)."""
+        real = (self.rows < len(self.points)).astype(np.float64)
+        return real if self.points.weights is None else real * self.points.weights.take(self.rows, mode="wrap")
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """(leaves, 1 + C, L), ones first."""
+        given = self.points.values
+        values = np.ones((len(self.rows), 1 + (0 if given is None else len(given)), self.rows.shape[1]))
+        if given is not None:
+            values[:, 1:] = given.take(self.rows, axis=1, mode="wrap").transpose(1, 0, 2)
+        return values
+
+    @functools.cached_property
+    def boxes(self) -> np.ndarray:
+        """(2, d, leaves): the low corners, then the high ones."""
+        return np.stack([self.coordinates.min(axis=2), self.coordinates.max(axis=2)])
+
+    @functools.cached_property
+    def groups(self) -> np.ndarray:
+        return np.arange(len(self.rows)).reshape(2 ** (len(self.rows).bit_length() // 2), -1)
+
+    @functools.cached_property
+    def group_boxes(self) -> np.ndarray:
+        grouped = self.boxes.reshape(*self.boxes.shape[:2], *self.groups.shape)
+        return np.stack([grouped[0].min(axis=2), grouped[1].max(axis=2)])
 
     @functools.cached_property
     def log_weights(self) -> np.ndarray:
