@@ -19,6 +19,11 @@ Score = Callable[[Any, Sums, Points, Window], Sequence[Array]]
 """From an array namespace, some rows' leave-one-out sums, those rows and the window, to numbers for each row."""
 
 
+def weighted_totals(columns: Sequence[Array], rows: Points) -> np.ndarray:
+    """Return each column's sum, with the rows' weights."""
+    return np.array([float((column if rows.weights is None else column * rows.weights).sum()) for column in columns])
+
+
 class Summable(ABC):
     """Weighted rows over which kernel sums can be taken. Only `sums` is needed; the rest may be made faster.
 
@@ -57,6 +62,14 @@ class Summable(ABC):
         """``(Σw)² / Σw²``."""
         return self.plain.effective_size
 
+    def whole(self, purpose: str) -> "Summable":
+        """Return these rows all in memory. Where they cannot be, raise an error that names ``purpose``."""
+        return self
+
+    def row_means(self, numbers: Callable[[Any, Points], Sequence[Array]]) -> np.ndarray:
+        """Return the weighted means over all rows of ``numbers(xp, rows)``, which may see the rows in parts."""
+        return weighted_totals(numbers(self.xp, self.points), self.points) / self.total_weight
+
     def own_queries(self, leave_out: bool) -> Queries:
         """Return the points as queries, each leaving its own row out if asked."""
         return Queries(self.points.coordinates, self.xp.arange(len(self)) if leave_out else None)
@@ -86,13 +99,11 @@ class Summable(ABC):
 
         The result has a row for each window.
         """
-        means, weights = {}, self.points.weights
+        means = {}
         with progress(len(windows)) as advance:
             for index, sums in self.scan(self.own_queries(leave_out=True), windows, rtol, terms):
                 scores = score(self.xp, sums, self.points, windows[index])
-                means[index] = [
-                    float((s if weights is None else s * weights).sum()) / self.total_weight for s in scores
-                ]
+                means[index] = weighted_totals(scores, self.points) / self.total_weight
                 advance()
         return np.array([means[index] for index in range(len(windows))])
 
