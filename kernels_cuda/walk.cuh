@@ -20,7 +20,8 @@ INLINE double box_gap(const double* boxes, i64 entries, int dims, i64 box, int k
 // gridDim.y of them and a power of two, take every gridDim.y-th leaf.
 struct Walk {
     static constexpr unsigned DONE = 0xffffffffu;
-    unsigned keys[MOST_LEVELS];
+    // A stack with the current level first: indexed by constants only, it stays in registers.
+    unsigned keys[MOST_LEVELS] = {};
     i64 points, node;
     int depth, level;
     bool entered;
@@ -43,24 +44,28 @@ struct Walk {
             if (entered) {
                 const i64 child = node * LEAF + lane;
                 const bool ours = ((lane ^ (blockIdx.y >> (5 * level))) & ((gridDim.y - 1) >> (5 * level)) & 31) == 0;
-                keys[level] = ours && child < entries_at(points, level) ? __double2hiint(bound(level, child)) : DONE;
+                keys[0] = ours && child < entries_at(points, level) ? __double2hiint(bound(level, child)) : DONE;
             }
-            const unsigned key = keys[level], best = warp_min_bits(key);
+            const unsigned key = keys[0], best = warp_min_bits(key);
             entered = false;
             if (best > limit_key) {
                 if (level == depth - 1) return false;
                 ++level;
+#pragma unroll
+                for (int up = 1; up < MOST_LEVELS; ++up) keys[up - 1] = keys[up];
                 node /= LEAF;
                 continue;
             }
             const int chosen = __ffs(__ballot_sync(ALL_LANES, key == best)) - 1;
-            if (lane == chosen) keys[level] = DONE;
+            if (lane == chosen) keys[0] = DONE;
             if (level == 0) {
                 leaf = node * LEAF + chosen;
                 return true;
             }
             node = node * LEAF + chosen;
             --level;
+#pragma unroll
+            for (int up = MOST_LEVELS - 1; up > 0; --up) keys[up] = keys[up - 1];
             entered = true;
         }
     }

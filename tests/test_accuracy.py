@@ -206,3 +206,18 @@ def test_neighbours_come_by_distance_and_then_by_row(engine, take_path, rng, d, 
 
     assert_array_equal(engine.to_host(found.rows), rows)
     assert_array_equal(engine.to_host(found.distances), np.take_along_axis(distances, rows, axis=1))
+
+
+@pytest.mark.parametrize("path", ["tiles", "linear"])
+@pytest.mark.parametrize("kernel", ["gaussian", "triangular", "biweight"])
+def test_a_row_can_be_left_out_at_any_query(engine, take_path, rng, path, kernel):
+    take_path(path)
+    x, values, rows = rng.normal(size=(700, 1)), rng.uniform(-1, 1, 700), np.arange(200)
+    q = x[rows] + rng.choice([0, 0.1, -0.3, 2], (200, 1))
+    sample = Sample(engine, engine.asarray(x), None, engine.asarray(values[None]))
+    queries, terms = Queries(engine.asarray(q), engine.xp.asarray(rows)), [Term(), Term(1, (0,))]
+    sums = sample.sums(queries, Window(KERNELS[kernel], np.array([0.4])), 1e-5, terms)
+    logs = oracle.log_weights(q, x, 0.4, kernel, exclude=rows)
+
+    assert_allclose(engine.to_host(sums.log_total(engine.xp)), logsumexp(logs, axis=1), atol=1e-5)
+    assert_allclose(engine.to_host(sums.means()[0]), oracle.shares(logs) * (x.T - q) / 0.4 @ values, atol=1e-5)

@@ -1,6 +1,6 @@
 """What a backend is: an array namespace and the few inner loops that need one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -39,6 +39,9 @@ class Backend(Protocol):
 
     def asarray(self, array: Any, copy: bool = False) -> Array:
         """Return a NumPy or DLPack array as a C-contiguous float64 array on this backend."""
+
+    def fetch(self, array: np.ndarray) -> Callable[[], Array]:
+        """Start bringing a host array over. The returned function waits, and gives what `asarray` would."""
 
     def to_host(self, array: Array) -> np.ndarray: ...
 

@@ -24,7 +24,6 @@ def applies(points: Points, queries: Queries, request: Request) -> bool:
         and isinstance(window.profile, Power)
         and queries.radii is None
         and queries.origins is None
-        and (queries.exclude is None or queries.coordinates is points.coordinates)
         and max(-points.low[0], points.high[0]) < 1e11 * window.bandwidth[0]
     )
 
@@ -111,6 +110,17 @@ def _polynomial(profile: Power, term: Term, side: int) -> np.ndarray:
     return np.concatenate([np.zeros(len(term.axes)), (weight if term.slope is None else -weight.deriv()).coef])
 
 
+def _excluded_weights(line: Line, queries: Queries, profile: Power, term: Term, h: float) -> Array:
+    """Return the term's weight of each query's excluded row."""
+    at_zero = float(term == Term(term.value))
+    if queries.coordinates is line.points.coordinates:
+        return at_zero
+    xp, offsets = line.xp, line.points.coordinates.ravel()[queries.exclude] - queries.coordinates.ravel()
+    u = xp.clip(offsets / h, -1, 1)
+    left, right = (sum(float(c) * u**k for k, c in enumerate(_polynomial(profile, term, side))) for side in (-1, 1))
+    return xp.where(offsets == 0, at_zero, xp.where(offsets < 0, left, right)) * (abs(offsets) < h)
+
+
 def interval_sums(line: Line, queries: Queries, request: Request) -> Sums:
     xp, points, profile = line.xp, line.points, request.window.profile
     assert isinstance(profile, Power)
@@ -140,8 +150,8 @@ def interval_sums(line: Line, queries: Queries, request: Request) -> Sums:
         if ties is not None and term == Term(term.value):
             total = total + moments.between(term.value, 0, *ties)
         row[order] = total
-        if queries.exclude is not None and term == Term(term.value):
-            row -= points.amounts(term.value, queries.exclude)
+        if queries.exclude is not None:
+            row -= _excluded_weights(line, queries, profile, term, h) * points.amounts(term.value, queries.exclude)
     count = stop - start
     magnitude = n * moments.quantum if moments.exact else points.total_weight
     assert sums.error is not None

@@ -93,7 +93,7 @@ class Sample(Summable):
                 sample, moved, plain = self.whiten(queries, window)
                 yield index, sample.sums(moved, plain, rtol, terms)
                 continue
-            request = Request(window, _plain_terms(window, terms), rtol)
+            request = Request(window, plain_terms(window, terms), rtol)
             if len(self) * len(queries) <= DIRECT_PAIRS or queries.radii is not None or queries.origins is not None:
                 yield index, self.careful(queries, request, "direct")
             elif (sums := self._without_pairs(queries, request)) is not None:
@@ -116,7 +116,7 @@ class Sample(Summable):
         terms: Sequence[Term] = TOTAL,
         log_floor: float | None = None,
     ) -> Sums:
-        request = Request(window, _plain_terms(window, terms), rtol)
+        request = Request(window, plain_terms(window, terms), rtol)
         if (sums := self.fast_grid_sums(axes, request)) is None:
             return super().grid_sums(axes, window, rtol, terms, log_floor)
         missed = sums.missed(self.xp, rtol, log_floor)
@@ -125,14 +125,14 @@ class Sample(Summable):
 
     def fast_sums(self, queries: Queries, request: Request) -> Sums:
         """Return a fast pass alone, with its error estimates. The bandwidth is not a matrix."""
-        request = replace(request, terms=_plain_terms(request.window, request.terms))
+        request = replace(request, terms=plain_terms(request.window, request.terms))
         if queries.radii is not None or queries.origins is not None or not len(queries):
             return replace(self.careful(queries, request), error=self.xp.zeros(len(queries)))
         return self._without_pairs(queries, request) or self._tiles(queries, request)[0]
 
     def fast_grid_sums(self, axes: Sequence[np.ndarray], request: Request) -> Sums | None:
         """Return a fast pass over a grid, with its error estimates, or None if its nodes are best taken as points."""
-        nodes, request = Nodes(self.xp, axes), replace(request, terms=_plain_terms(request.window, request.terms))
+        nodes, request = Nodes(self.xp, axes), replace(request, terms=plain_terms(request.window, request.terms))
         separable = len(axes) > 1 and request.window.bandwidth.ndim == 1 and lattice_plan.applies(request)
         plan = self._planner(request).on_grid(axes) if separable and len(self) * nodes.count > DIRECT_PAIRS else None
         return self._lattice_grid(plan, nodes, request) if plan else None
@@ -320,7 +320,7 @@ def restore(backend_name: str, *arrays: np.ndarray | None) -> Sample:
     return Sample(backend, *(None if array is None else backend.asarray(array) for array in arrays))  # type: ignore[arg-type]
 
 
-def _plain_terms(window: Window, terms: Sequence[Term]) -> tuple[Term, ...]:
+def plain_terms(window: Window, terms: Sequence[Term]) -> tuple[Term, ...]:
     """A normal window's slope is its first moment, which every fast path serves."""
     return tuple(Term(t.value, (*t.axes, t.slope)) if window.is_normal and t.slope is not None else t for t in terms)
 

@@ -78,6 +78,9 @@ class HostDevice:
         on_device = isinstance(array, arrays.ndarray)
         return arrays.ndarray(HOST.asarray(array.host if on_device else array, copy or not on_device))
 
+    def fetch(self, array):
+        return functools.partial(self.asarray, array)
+
     def ndtr(self, array):
         return arrays.ndarray(np.asarray(HOST.ndtr(array.host)))
 

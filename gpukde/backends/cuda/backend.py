@@ -1,7 +1,7 @@
 """The CUDA backend: which kernel serves which job."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,9 @@ class CudaBackend:
 
     def free_memory(self) -> int:
         return self.device.free_memory()
+
+    def fetch(self, array: np.ndarray) -> Callable[[], Array]:
+        return self.device.fetch(array)
 
     def ndtr(self, array: Array) -> Array:
         return self.device.ndtr(array)

@@ -4,7 +4,7 @@ import functools
 import re
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import resources
 from typing import Any, Protocol
 
@@ -33,6 +33,8 @@ class Device(Protocol):
     def asarray(self, array: Any, copy: bool = False) -> Array: ...
 
     def to_host(self, array: Array) -> np.ndarray: ...
+
+    def fetch(self, array: np.ndarray) -> Callable[[], Array]: ...
 
     def ndtr(self, array: Array) -> Array: ...
 

@@ -1,11 +1,13 @@
-"""CuPy: the only module that imports it."""
+"""A real GPU, through CuPy."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
+from gpukde.backends.cuda import transfer
 from gpukde.backends.cuda.backend import CudaBackend
 from gpukde.backends.cuda.device import pack, source
 from gpukde.backends.values import Array
@@ -42,6 +44,9 @@ class CupyDevice:
 
     def to_host(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)
+
+    def fetch(self, array: np.ndarray) -> Callable[[], Array]:
+        return transfer.fetch(self.device, array)
 
     def ndtr(self, array: Array) -> Array:
         return _ndtr(array)

@@ -1,6 +1,7 @@
 """The NumPy backend."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,9 @@ class HostBackend:
         if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
             array = np.from_dlpack(array, device="cpu")
         return np.array(array, dtype=np.float64, order="C", copy=copy or None)
+
+    def fetch(self, array: np.ndarray) -> Callable[[], np.ndarray]:
+        return functools.partial(self.asarray, array)
 
     def synchronize(self) -> None:
         """NumPy queues nothing."""

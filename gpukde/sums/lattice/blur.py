@@ -9,6 +9,7 @@ import numpy as np
 from gpukde.backends.values import Array, Frame, Term
 
 BLOCK = 64
+GATHERED_NUMBERS = 2**23
 
 
 class AxisBlur:
@@ -68,10 +69,12 @@ class AxisBlur:
         matrix, flat = self._matrix(power), field.reshape(len(field), -1)
         if self.rows is None:
             return (flat.T @ matrix).reshape(*field.shape[1:], self.count)
-        blocks = flat[self.rows].transpose(0, 2, 1) @ matrix
-        return (
-            blocks.transpose(1, 0, 2).reshape(flat.shape[1], -1)[:, : self.count].reshape(*field.shape[1:], self.count)
-        )
+        out = self.xp.empty((flat.shape[1], len(self.rows), BLOCK))
+        step = max(1, GATHERED_NUMBERS // (self.rows.shape[1] * flat.shape[1]))
+        for start in range(0, len(self.rows), step):
+            some = slice(start, start + step)
+            out[:, some] = (flat[self.rows[some]].transpose(0, 2, 1) @ matrix[some]).transpose(1, 0, 2)
+        return out.reshape(flat.shape[1], -1)[:, : self.count].reshape(*field.shape[1:], self.count)
 
 
 def is_banded(nodes: int, length: int) -> bool:

@@ -59,7 +59,7 @@ class Planner:
         if gathering > self._tile_cost(m, 1.0):
             return None
         target = self._layout(queries, self.usual, self.usual.steps(self.h), len(self.points), gathering)
-        if target is None:
+        if target is None or not self._fits(target):
             return None
         plan = self._plan(self.usual, m, target.frame.shape, target, gathering + target.cost)
         return self._if_worthwhile(plan, m)
@@ -106,7 +106,7 @@ class Planner:
         if source and earlier and source.cost * 1.5**self.d < spreading:
             # A second spread means a search is on: leave it room to try narrower bandwidths.
             source = self._layout(self.points, wanted, wanted.steps(self.h / 1.4), m, spreading)
-        if source:
+        if source and self._fits(source, target):
             cells = min(n, math.prod(source.frame.shape) / CELL**self.d / 2)
             spreading += cells * wanted.footprint**self.d * self.costs.cell_node * len(self.columns)
             plans.append(
@@ -114,12 +114,12 @@ class Planner:
             )
         return min(plans, key=lambda plan: plan.cost, default=None)
 
+    def _fits(self, *layouts: Layout | None) -> bool:
+        size = 8 * (self.terms + 3) * sum(math.prod(option.frame.shape) for option in layouts if option)
+        return size <= 2**26 or size <= self.points.backend.free_memory() * 0.75
+
     def _if_worthwhile(self, plan: Plan | None, m: int) -> Plan | None:
         if plan is None:
-            return None
-        nodes = math.prod(plan.source.frame.shape) + (math.prod(plan.target.frame.shape) if plan.target else 0)
-        size = 8 * nodes * (self.terms + 3)
-        if size > 2**26 and size > self.points.backend.free_memory() / 2:
             return None
         box = TILE_BOX * self.h
         if plan.cost < self._tile_cost(m, self.points.least_crowding(box)):
