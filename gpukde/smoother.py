@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from gpukde.bandwidth import Window, check_bandwidth
+from gpukde.bandwidth import Nearest, Window, check_bandwidth
 from gpukde.base import TableEstimator
 from gpukde.inputs import check_rtol
 from gpukde.kernels import get_kernel
@@ -34,6 +34,11 @@ class KernelEstimator(TableEstimator):
         self, sample: Summable, p: float, select: Callable[[str, Problem], Selection], form: str | None = None
     ) -> None:
         """Set ``bandwidth_`` and ``selection_``. ``form`` overrides ``bandwidth_form``."""
+        if isinstance(self.bandwidth, Nearest):
+            raise ValueError(
+                f"bandwidth=Nearest(k) has no meaning for {type(self).__name__}: the estimate would not integrate to "
+                "one. Give numbers or a selector's name."
+            )
         self._p, self.selection_ = p, None
         if isinstance(self.bandwidth, str):
             problem = Problem(sample, get_kernel(self.kernel), p, form or self.bandwidth_form, self._rtol, self._names)

@@ -2,25 +2,35 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpukde.backends.protocol import Backend
-from gpukde.base import weighted_sample
+from gpukde.bandwidth import Nearest, Window
+from gpukde.counts import FIRST_REACH, check_count, choose_count
 from gpukde.inputs import Table
-from gpukde.metrics import norm_exponent
+from gpukde.kernels import get_kernel
+from gpukde.metrics import is_norm
 from gpukde.selection import Loss, select_supervised
 from gpukde.smoother import KernelEstimator
-from gpukde.sums import Array, Queries, Summable
+from gpukde.space import MetricEstimator
+from gpukde.sums import Array, Sample, Summable
+from gpukde.sums.adaptive import Adaptive, NearestWindow
+from gpukde.sums.measured import Measured
+
+SCORED_NEIGHBOURS = 2**21
 
 
 class EmptyWindowWarning(UserWarning):
     """Some queries have no data within a compact kernel's radius."""
 
 
-class SupervisedEstimator(KernelEstimator):
+class SupervisedEstimator(MetricEstimator, KernelEstimator):
+    """``bandwidth_`` is an array under a norm, one number under any other metric, or ``Nearest(k)`` with k fixed."""
+
     def _fit_rows(
         self,
         backend: Backend,
@@ -32,33 +42,59 @@ class SupervisedEstimator(KernelEstimator):
     ) -> None:
         """Finish ``fit``: make the sample of these rows and value columns, and choose the bandwidth by ``loss``.
 
-        ``wrap`` turns the plain sample into the one to sum over.
+        ``wrap`` turns the plain sample into the one to sum over, as periods do.
         """
-        p = norm_exponent(self.metric)
-        plain, kept = weighted_sample(backend, table, weights, values)
-        sample = wrap(plain) if wrap else plain
-        # Leave-one-out answers for every row given, so the rows of weight zero are kept aside.
-        self._dropped = None
-        if kept is not None:
-            dropped = backend.xp.flatnonzero(weights == 0)
-            self._dropped = backend.to_host(dropped), backend.to_host(table.array[dropped])
-        self._fit_bandwidth(sample, p, partial(select_supervised, loss=loss))
+        rows = self._place_rows(backend, table, weights, values)
+        by_count, by_norm = isinstance(self.bandwidth, Nearest), is_norm(self.metric)
+        if by_count or not by_norm:
+            self._refuse_shapes(wrap, "bandwidth=Nearest(k)" if by_count else "a metric that is not a norm")
+        if by_count:
+            self._fit_count(rows, loss)
+            self._sample = Adaptive(rows)
+            return
+        sample = wrap(rows) if wrap else rows
+        self._fit_bandwidth(sample, self._p, partial(select_supervised, loss=loss), None if by_norm else "scalar")
+        if not by_norm:
+            self.bandwidth_ = float(self.bandwidth_[0])
         self._sample = sample
 
-    def _queries(self, X: Any) -> Queries:
-        """Return the rows of X as queries of the fitted sample."""
-        return Queries(self._read_queries(X))
+    def _refuse_shapes(self, wrap: object, setting: str) -> None:
+        """Refuse the settings that speak of single columns, where only distances count."""
+        if wrap is not None:
+            raise ValueError(f"periods cannot be combined with {setting}.")
+        if self.bandwidth_form == "full":
+            raise ValueError(f"bandwidth_form='full' has no meaning with {setting}, whose window is round.")
+        if isinstance(self.bandwidth, str) and self.bandwidth == "plugin":
+            raise ValueError(f"bandwidth='plugin' has no meaning with {setting}. Use 'cv' or Nearest('cv').")
+        _require_one_number(self.bandwidth)
 
-    def _at_own_rows(self, evaluate: Callable[[Queries], Array]) -> Array:
-        """Return ``evaluate``'s (C, m) results at every training row, each with that row left out."""
-        sample = self._sample
-        results = evaluate(sample.own_queries(leave_out=True))
-        if self._dropped is None:
-            return results
-        rows, coordinates = self._dropped
-        order = np.argsort(np.concatenate([np.delete(np.arange(len(sample) + len(rows)), rows), rows]))
-        others = evaluate(Queries(sample.backend.asarray(coordinates)))
-        return sample.xp.concatenate([results, others], axis=1)[:, sample.xp.asarray(order)]
+    def _fit_count(self, rows: Sample | Measured, loss: Loss) -> None:
+        def scores(sample: Sample | Measured, ks: np.ndarray, scored: Array | None) -> np.ndarray:
+            return loss.scores(Adaptive(sample, scored), [self._nearest_window(k, sample) for k in ks], self._rtol)
+
+        k, self.selection_ = self.bandwidth.k, None
+        if k == "cv":
+            every = len(rows) if len(rows) <= 4 * FIRST_REACH else 0
+            chosen = choose_count(rows, scores, every=every, budget=SCORED_NEIGHBOURS, continuous=loss.continuous)
+            k = int(chosen.bandwidth)
+            self.selection_ = replace(chosen, bandwidth=Nearest(k))  # type: ignore[arg-type]
+        self.bandwidth_ = Nearest(check_count(k, "bandwidth=Nearest(k)", len(rows)))
+
+    def _nearest_window(self, k: Any, sample: Summable) -> Window:
+        return NearestWindow(get_kernel(self._kernel_name), np.ones(len(sample.points.low)), self._p, int(k))
+
+    def _window_at(self, bandwidth: Any) -> Window:
+        if isinstance(bandwidth, Nearest):
+            if not isinstance(self._sample, Adaptive):
+                raise ValueError("Only a model fitted with bandwidth=Nearest(k) can score such bandwidths.")
+            return self._nearest_window(check_count(bandwidth.k, "Nearest(k)", len(self._sample)), self._sample)
+        if self._fitted_metric != "norm":
+            _require_one_number(bandwidth)
+        return super()._window_at(bandwidth)
+
+    def _require_fixed_bandwidth(self, feature: str) -> None:
+        if isinstance(self.bandwidth_, Nearest):
+            raise ValueError(f"{feature} needs a fixed bandwidth: under Nearest(k) the radius moves with the query.")
 
     def _warn_if_empty(self, empty: Array, outcome: str = "their predictions are NaN") -> None:
         if count := int(empty.sum()):
@@ -67,3 +103,11 @@ class SupervisedEstimator(KernelEstimator):
                 "Widen the bandwidth or use the Gaussian kernel."
             )
             warnings.warn(message, EmptyWindowWarning, stacklevel=4)
+
+
+def _require_one_number(bandwidth: Any) -> None:
+    if isinstance(bandwidth, list | tuple) or getattr(bandwidth, "ndim", 0):
+        raise ValueError(
+            "bandwidth must be one number under a metric that is not a norm: one per column, or a matrix, has no "
+            "meaning there."
+        )

@@ -1,0 +1,73 @@
+"""Choosing a number of neighbours by leave-one-out cross-validation."""
+
+from collections.abc import Callable
+from numbers import Integral
+
+import numpy as np
+
+from gpukde.backends.values import probe_rows
+from gpukde.selection import Selection
+from gpukde.sums import Array
+from gpukde.sums.measured import Measured
+from gpukde.sums.sample import Sample
+
+FIRST_REACH = 128
+FEWEST_SCORED = 4096
+RUNGS = 24
+
+CountScores = Callable[[Sample | Measured, np.ndarray, Array | None], np.ndarray]
+"""From a sample, increasing values of k and the rows to average over (None for all) to the mean loss at each k."""
+
+
+def check_count(k: object, name: str, rows: int) -> int:
+    if isinstance(k, bool) or not isinstance(k, Integral) or int(k) < 1:
+        raise ValueError(f"{name} must be a positive integer, got {k!r}.")
+    if int(k) > rows:
+        raise ValueError(
+            f"{name} asks for {k} neighbours, but there are only {rows} sample(s) of positive weight to choose from."
+        )
+    return int(k)
+
+
+def choose_count(
+    sample: Sample | Measured, score: CountScores, *, every: int, budget: int, continuous: bool
+) -> Selection:
+    """Return the k of least loss; of equals, the smallest.
+
+    The range of k grows fourfold while its upper half holds the best. Each k up to ``every`` is tried; past that, a
+    geometric ladder and then a finer one about its best rung. Rows times k is kept near ``budget`` by scoring a
+    share of the rows, each still predicted from all the others.
+    """
+    given = len(sample)
+    if continuous:
+        sample = without_copies(sample)
+    n = len(sample)
+    if given < 2:
+        raise ValueError("Cross-validation needs at least 2 rows of positive weight, got 1 sample.")
+    if n < 2:
+        return Selection(np.array(given), "cv", np.array([given]), np.zeros(1))
+    least, most = 1, n - 1 if n <= 4 * FIRST_REACH else FIRST_REACH
+    while True:
+        count = max(FEWEST_SCORED, budget // most)
+        rows = None if n <= count else sample.xp.asarray(np.unique(probe_rows(n, count)))
+        ks = np.union1d(np.arange(1, min(most, every) + 1), _ladder(least, most))
+        scores = score(sample, ks, rows)
+        # Ties among the distances make the scores level, and a level stretch is no minimum.
+        if most == n - 1 or scores.min() == 0 or scores[2 * ks > most].min() > scores.min() * (1 + 1e-9):
+            break
+        least, most = most // 4, min(4 * most, n - 1)
+    best = scores.argmin()
+    if len(finer := np.setdiff1d(_ladder(ks[max(best - 1, 0)], ks[min(best + 1, len(ks) - 1)], RUNGS // 2), ks)):
+        order = np.argsort(ks := np.concatenate([ks, finer]))
+        ks, scores = ks[order], np.concatenate([scores, score(sample, finer, rows)])[order]
+    # A merged row stands for given / n of the rows that the model will search.
+    ks = np.rint(ks * (given / n)).astype(np.int64)
+    return Selection(ks[scores.argmin()], "cv", ks, scores)
+
+
+def without_copies(sample: Sample | Measured) -> Sample | Measured:
+    return sample
+
+
+def _ladder(low: int, high: int, rungs: int = RUNGS) -> np.ndarray:
+    return np.unique(np.rint(np.geomspace(low, high, rungs)).astype(np.int64))

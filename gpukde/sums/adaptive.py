@@ -1,0 +1,140 @@
+"""Windows whose radius at each query is set by its nearest neighbours."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpukde.backends.protocol import Neighbours
+from gpukde.backends.values import TOTAL, Array, Points, Queries, Sums, Term
+from gpukde.bandwidth import Window
+from gpukde.progress import progress
+from gpukde.sums.measured import Measured
+from gpukde.sums.sample import Sample
+from gpukde.sums.summable import Score, Summable
+
+BATCH_NEIGHBOURS = 2**24
+JUST_PAST = 1 + 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class NearestWindow(Window):
+    """A window whose bandwidth is in units of the radius midway between the k-th distance and the next larger one."""
+
+    k: int = 1
+
+
+class Adaptive(Summable):
+    """Rows that can be summed under a `NearestWindow`, and under other windows as ``inner`` sums them.
+
+    ``scored`` lists the rows over which cross-validation averages, if not all.
+    """
+
+    def __init__(self, inner: Sample | Measured, scored: Array | None = None) -> None:
+        self.inner, self._scored = inner, scored
+        self.backend, self.xp, self.points = inner.backend, inner.xp, inner.points
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Adaptive, (self.inner,)
+
+    @property
+    def plain(self) -> Sample:
+        return self.inner.plain
+
+    def like(self, sample: Sample) -> "Adaptive":
+        return Adaptive(self.inner.like(sample))
+
+    def own_queries(self, leave_out: bool) -> Queries:
+        queries = super().own_queries(leave_out)
+        return queries if self._scored is None else queries.take(self._scored)
+
+    def sums(self, queries: Queries, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> Sums:
+        inner, queries = with_radii(self, queries, window)
+        return inner.sums(queries, window, rtol, terms)
+
+    def scan(
+        self, queries: Queries, windows: Sequence[Window], rtol: float, terms: Sequence[Term] = TOTAL
+    ) -> Iterator[tuple[int, Sums]]:
+        """The windows share one search."""
+        for index, inner, widened in radii_scan(self, queries, windows):
+            yield index, inner.sums(widened, windows[index], rtol, terms)
+
+    def loo_means(self, windows: Sequence[Window], rtol: float, terms: Sequence[Term], score: Score) -> np.ndarray:
+        if self._scored is None:
+            return super().loo_means(windows, rtol, terms, score)
+        rows = self.plain.take(self._scored).points
+        means = np.empty((len(windows), 0))
+        for index, sums in self.scan(self.own_queries(leave_out=True), windows, rtol, terms):
+            found = [_mean(rows, part) for part in score(self.xp, sums, rows, windows[index])]
+            means = means if means.size else np.empty((len(windows), len(found)))
+            means[index] = found
+        return means
+
+
+def with_radii(sample: Summable, queries: Queries, window: Window) -> tuple[Summable, Queries]:
+    """Return rows and queries that give this window's sums with no further search."""
+    [(_, inner, queries)] = radii_scan(sample, queries, [window])
+    return inner, queries
+
+
+def radii_scan(
+    sample: Summable, queries: Queries, windows: Sequence[Window]
+) -> Iterator[tuple[int, Summable, Queries]]:
+    """Yield each window's index, and what `with_radii` gives for it."""
+    inner = sample.inner if isinstance(sample, Adaptive) else sample
+    ks = sorted({window.k for window in windows if isinstance(window, NearestWindow)})
+    radii = {}
+    if ks and queries.radii is None:
+        assert isinstance(inner, Sample | Measured)
+        radii = dict(zip(ks, midway_radii(inner, queries, ks, windows[0].p), strict=True))
+    for index, window in enumerate(windows):
+        searched = radii and isinstance(window, NearestWindow)
+        yield index, inner, replace(queries, radii=radii[window.k]) if searched else queries  # type: ignore[attr-defined]
+
+
+def batches(m: int, numbers_each: int) -> Iterator[slice]:
+    """Yield spans of m queries, short enough for each query to hold this many numbers."""
+    step = max(1, BATCH_NEIGHBOURS // numbers_each)
+    with progress(-(-m // step), "nearest neighbours") as advance:
+        for start in range(0, m, step):
+            yield slice(start, start + step)
+            advance()
+
+
+def midway_radii(sample: Sample | Measured, queries: Queries, ks: Sequence[int], p: float) -> Array:
+    """Return (len(ks), m) radii, each midway between the k-th distance and the next larger one.
+
+    With no larger one the radius is just past the k-th; with fewer than k rows to meet, just past the last.
+    """
+    xp, available = sample.xp, len(sample) - (queries.exclude is not None)
+    radii = xp.ones((len(ks), len(queries)))
+    count = min(max(ks) + 1, available)
+    for span in batches(len(queries) if count else 0, 4 * count + 1):
+        block = queries.take(span)
+        distances = sample.nearest(block, count, p).distances
+        # The next larger distance for the ks whose ties run to the end of the list.
+        beyond = xp.full(len(block), math.inf)
+        if count < available and len(tied := xp.flatnonzero(distances[:, -1] == distances[:, -2])):
+            after = Neighbours(distances[tied, -1], xp.full(len(tied), len(sample), dtype=np.int64))
+            beyond[tied] = sample.nearest(block.take(tied), 1, p, after).distances[:, 0]
+        listed = xp.concatenate([distances, beyond[:, None]], axis=1)
+        columns = xp.asarray([min(k, count) - 1 for k in ks])
+        kth, larger = distances[:, columns], xp.take_along_axis(listed, tie_ends(xp, distances, columns), axis=1)
+        midway = xp.maximum(kth / 2 + larger / 2, xp.nextafter(kth, math.inf))
+        radii[:, span] = xp.where(larger < math.inf, midway, xp.where(kth > 0, kth * JUST_PAST, 1.0)).T
+    return radii
+
+
+def tie_ends(xp: Any, distances: Array, columns: Array) -> Array:
+    """Return for each of these columns of the sorted (m, K) distances how many in its row are no larger."""
+    m, count = distances.shape
+    last = xp.ones((m, count), dtype=bool)
+    last[:, :-1] = distances[:, 1:] != distances[:, :-1]
+    ends, starts = xp.flatnonzero(last), xp.arange(m)[:, None] * count
+    return ends[xp.searchsorted(ends, starts + columns)] - starts + 1
+
+
+def _mean(rows: Points, numbers: Array) -> float:
+    return float((numbers * rows.amounts(0)).sum()) / rows.total_weight
