@@ -12,7 +12,7 @@ from gpukde.bandwidth import Window, log_determinant
 from gpukde.kernels import Kernel, Table, log_mass, log_roughness, self_convolution
 from gpukde.progress import progress
 from gpukde.selection.problem import Loss
-from gpukde.sums import TOTAL, Array, Summable, Sums, Term
+from gpukde.sums import TOTAL, Array, Queries, Summable, Sums, Term
 
 
 def _kernel(window: Window) -> Kernel:
@@ -109,6 +109,11 @@ class SquaredError(Loss):
                 sample, [windows[index] for index in again.tolist()], max(needed[again].min(), 1e-12)
             )
         return scores
+
+    def fitted(self, sample: Summable, queries: Queries, window: Window, rtol: float) -> tuple[Sums, Array]:
+        """Return the sums at the queries, and the (C, m) estimates made of them."""
+        sums = sample.sums(queries, window, rtol, value_terms(len(self.scales)))
+        return sums, sums.means()
 
     def _scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
         total, plain = sample.total_weight, sample.plain.points

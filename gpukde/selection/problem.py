@@ -2,15 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpukde.bandwidth import Window
-from gpukde.kernels import Kernel
-from gpukde.sums import Summable
+from gpukde.bandwidth import Window, scale_bandwidth
+from gpukde.kernels import Kernel, equivalent_width
+from gpukde.sums import Sample, Summable
 
 FORMS = ("scalar", "diagonal", "full")
+
+# A semi-metric's effective dimension is unknown. A guess on the high side changes a bandwidth little with n.
+METRIC_DIMENSION = 4
+
+
+class SelectionWarning(UserWarning):
+    """A criterion had no optimum that can be trusted, so a fallback was taken."""
 
 
 @dataclass(frozen=True)
@@ -24,14 +31,46 @@ class Problem:
     rtol: float
     names: Sequence[str] | None
 
+    @property
+    def columns(self) -> int:
+        return len(self.sample.points.low)
+
+    @property
+    def distance_range(self) -> tuple[float, float, float] | None:
+        """The least, typical and greatest distance, where a metric of the user's leaves coordinates no meaning."""
+        return getattr(self.sample, "distance_range", None)
+
+    @property
+    def dimension(self) -> int:
+        return self.columns if self.distance_range is None else METRIC_DIMENSION
+
+    @property
+    def widest(self) -> np.ndarray:
+        """The greatest useful bandwidth for each column, such as a period sets."""
+        return np.broadcast_to(getattr(self.sample, "widest", np.inf), self.columns)
+
+    @property
+    def kernel_width(self) -> float:
+        """The bandwidth at which this window smooths as much as a Euclidean Gaussian of bandwidth one."""
+        return equivalent_width(self.kernel, self.columns, self.p)
+
+    def window(self, bandwidth: np.ndarray) -> Window:
+        return Window(self.kernel, bandwidth, self.p)
+
+    def on(self, rows: Sample) -> "Problem":
+        """Return the same problem on other rows."""
+        return self if rows is self.sample.plain else replace(self, sample=self.sample.like(rows))
+
 
 class Loss(ABC):
     """A supervised estimator's cross-validation criterion.
 
-    ``continuous`` is whether rows identical in X and y are copies, to be left out together, and not chance.
+    ``continuous`` is whether y may be continuous, so that rows identical in X and y are copies and not chance.
+    ``cost`` is the time of one score over that of a local mean's, which sizes the subsample of ``"auto"``.
     """
 
     continuous: bool
+    cost = 1.0
 
     @abstractmethod
     def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
@@ -40,9 +79,34 @@ class Loss(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The chosen ``bandwidth``, the ``method`` that chose it, and the ``candidates`` tried with their ``scores``."""
+    """How a bandwidth was chosen.
+
+    Attributes
+    ----------
+    bandwidth : the choice, of shape (d,) or (d, d).
+    method : the selector that made it. For ``"auto"``, the one that it settled on.
+    candidates : the bandwidths tried, from narrow to wide. A rule tries only its own.
+    scores : the ``criterion`` at each candidate, as ``cv_scores`` signs it; NaN for a rule.
+    criterion : ``"lscv"``, ``"mlcv"``, ``"cv"``, or None for a rule.
+    scanned : which candidates lie on the first scan, along which all columns widen together. They draw one curve.
+    subsample : the number of rows used, if not all. The candidates are then scaled to the whole sample's size.
+    fallback : why the criterion's optimum was not taken, or None.
+    """
 
     bandwidth: np.ndarray
     method: str
     candidates: np.ndarray
     scores: np.ndarray
+    criterion: str | None = None
+    scanned: np.ndarray | None = None
+    subsample: int | None = None
+    fallback: str | None = None
+
+    @staticmethod
+    def by_rule(bandwidth: np.ndarray, method: str) -> "Selection":
+        return Selection(bandwidth, method, bandwidth[None], np.full(1, np.nan), scanned=np.ones(1, dtype=bool))
+
+    def scaled(self, factor: float) -> "Selection":
+        """Return the record with every window ``factor`` times as wide."""
+        candidates = np.array([scale_bandwidth(candidate, factor) for candidate in self.candidates])
+        return replace(self, bandwidth=scale_bandwidth(self.bandwidth, factor), candidates=candidates)

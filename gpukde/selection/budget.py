@@ -1,0 +1,50 @@
+"""How many rows "auto" can afford, and how exactly a criterion must be computed."""
+
+import math
+
+from gpukde.kernels import Gaussian
+from gpukde.selection.problem import Problem
+
+# The time that "auto" aims at. It is reckoned from the backend's fixed costs and never from a clock, so that the
+# choice can be repeated.
+SECONDS = 2.0
+LEAST_ROWS = 1000
+FOOTPRINT = 16
+COMPACT_SLOWDOWN = 3
+OTHER_NORM_SLOWDOWN = 4
+CALLABLE_PAIR = 1e-8
+
+USUAL_RTOL = 1e-5
+FINE_RTOL = 1e-9
+# Below this relative depth of a criterion's valley, rounding in float32 would move its lowest point by a percent.
+SHALLOW = 5e-5
+
+
+def affordable_rows(problem: Problem, evaluations: float) -> int:
+    """Return the number of rows on which so many leave-one-out sums fit in the time, or all if nearly all do."""
+    sample, d = problem.sample.plain, problem.columns
+    costs, seconds = sample.backend.costs, SECONDS / evaluations
+    fields = 1 if sample.points.values is None else 1 + len(sample.points.values)
+    gaussian, euclidean = isinstance(problem.kernel, Gaussian), problem.p == 2 or d == 1
+
+    pair = costs.pair * (0.8 + 0.2 * fields) + d * costs.pair_axis
+    if problem.distance_range is not None:
+        pair = CALLABLE_PAIR
+    elif not euclidean:
+        pair = OTHER_NORM_SLOWDOWN * (pair + d * costs.pair / 4)
+    elif not gaussian:
+        pair *= COMPACT_SLOWDOWN
+    rows = math.sqrt(seconds / pair)
+
+    if problem.distance_range is None and gaussian and euclidean and d <= 3:
+        rows = max(rows, seconds / (2 * (costs.lattice_point + fields * FOOTPRINT**d * costs.window_node)))
+    elif problem.distance_range is None and d == 1:
+        rows = max(rows, seconds / (fields * costs.ordered_point))
+    rows = max(rows, LEAST_ROWS)
+    return len(sample) if len(sample) < 1.25 * rows else int(float(f"{rows:.1e}"))
+
+
+def search_rtol(problem: Problem, shallow: float = SHALLOW) -> float:
+    """Return a tolerance that resolves a criterion, whose valley is about ``n^(−4/(d+4))`` of its value deep."""
+    depth = problem.sample.effective_size ** (-4 / (problem.dimension + 4))
+    return min(problem.rtol, FINE_RTOL if depth < shallow else USUAL_RTOL)

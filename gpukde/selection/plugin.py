@@ -1,0 +1,149 @@
+"""The density plug-in: estimate the density's curvature with a pilot, and minimise the asymptotic error.
+
+All that it needs follows from ``T(G) = ∫ f (φ_G ∗ f)``, a total over the pairs with a Gaussian of covariance G. By the
+heat equation, T's second derivative along H is the squared bias ``¼ ∫ tr(H ∇²f)²``, and its r-th derivative along the
+identity is ``(−½)^r θ_r``, with ``θ_r = ∫ ‖∇^r f‖²``. Differences of T give both, from the cheapest sums there are.
+"""
+
+import itertools
+import math
+
+import numpy as np
+from scipy.optimize import brentq, minimize
+
+from gpukde.bandwidth import Window, column_widths, scale_bandwidth
+from gpukde.kernels import GAUSSIAN
+from gpukde.progress import progress
+from gpukde.selection.budget import search_rtol
+from gpukde.selection.problem import Problem
+from gpukde.selection.rules import normal_factor, shaped
+from gpukde.selection.space import Space
+from gpukde.selection.summary import Summary
+
+NARROWEST = 1e-3
+MOST_ITERATED_COLUMNS = 3
+MOST_SHAPE_PARAMETERS = 10
+# Third differences lose more digits than a search does.
+SHALLOW = 3e-4
+
+
+class Curvature:
+    """Estimates in coordinates where ``unit``, a bandwidth as wide as the data, is round and of size one."""
+
+    def __init__(self, problem: Problem, unit: np.ndarray) -> None:
+        self.sample, self.unit, self.d = problem.sample, unit, len(unit)
+        self.n = max(problem.sample.effective_size, 2.0)
+        self.rtol = min(search_rtol(problem, SHALLOW), 1e-10 if self.d == 1 else 1.0)
+        self.spacing = 0.05 if self.d == 1 else 1 / (self.d + 2)
+
+    def total(self, bandwidth: np.ndarray) -> float:
+        """Return the mean over the pairs of the window, whose height is one."""
+        totals = self.sample.pair_totals(Window(GAUSSIAN, bandwidth), self.rtol)
+        return totals[0] / self.sample.total_weight**2 * self.n / (self.n - 1)
+
+    def log_roughness(self, order: int, pilot: float) -> float:
+        """Return ``log((2π)^(d/2) θ_order)``. Own pairs count, which offsets the pilot's bias (Jones, Sheather 1991)."""
+        variances = 1 + self.spacing * (np.arange(order + 1) - order / 2)
+        totals = [self.total(scale_bandwidth(self.unit, pilot * v**0.5)) * v ** (-self.d / 2) for v in variances]
+        estimate = (-2 / self.spacing) ** order * np.diff(totals, order)[0]
+        # The estimate is a square. Only where the density is level can rounding take it to zero.
+        return math.log(max(estimate, 1e-12 * totals[0])) - (self.d + 2 * order) * math.log(pilot)
+
+    def log_height(self, order: int) -> float:
+        """Return ``log((2π)^(d/2) |Δ^order φ(0)|)``."""
+        return sum(math.log(self.d + 2 * k) for k in range(order))
+
+    def pilot(self, order: int, log_next: float | None = None) -> float:
+        """Return the best pilot for ``θ_order``, given the next order's `log_roughness` or else a normal density's."""
+        if log_next is None:
+            log_next = self.log_height(order + 1) - (self.d / 2 + order + 1) * math.log(2)
+        return math.exp((math.log(2 / self.n) + self.log_height(order) - log_next) / (self.d + 2 * order + 2))
+
+    def log_best(self, log_roughness: float) -> float:
+        """Return ``log h`` for ``h^(d+4) = d R(K) / (n θ_2)``."""
+        return (math.log(self.d / self.n) - self.d / 2 * math.log(2) - log_roughness) / (self.d + 4)
+
+
+def density_plugin(problem: Problem, summary: Summary) -> np.ndarray:
+    """Return the plug-in bandwidth for a Euclidean Gaussian.
+
+    On a line it is Sheather and Jones's (1991), solve-the-equation. With more columns one pilot serves all the
+    derivatives of the scaled or sphered data, as in Duong and Hazelton (2003).
+    """
+    curvature = Curvature(problem, shaped(problem, summary.robust_scales(), summary.inner))
+    with progress(3) as advance:
+        third = curvature.log_roughness(3, curvature.pilot(3))
+        advance()
+        if problem.columns <= MOST_ITERATED_COLUMNS:
+            size, pilot = _solve_the_equation(curvature, third)
+        else:
+            pilot = curvature.pilot(2, third)
+            size = math.exp(curvature.log_best(curvature.log_roughness(2, pilot)))
+        advance()
+        return scale_bandwidth(_best_shape(problem.form, curvature, pilot), size)
+
+
+def _solve_the_equation(curvature: Curvature, third: float) -> tuple[float, float]:
+    """Return the widest h that the formula gives back when the pilot is tied to h, and that pilot."""
+    d = curvature.d
+    anchor = curvature.log_best(curvature.log_roughness(2, curvature.pilot(2)))
+    known: dict[float, float] = {}
+
+    def pilot(log_h: float) -> float:
+        return curvature.pilot(2, third) * math.exp((log_h - anchor) * (d + 4) / (d + 6))
+
+    def excess(log_h: float) -> float:
+        if log_h not in known:
+            known[log_h] = curvature.log_best(curvature.log_roughness(2, pilot(log_h))) - log_h
+        return known[log_h]
+
+    rule = math.log(normal_factor(curvature.n, d))
+    lowest, highest = rule + math.log(NARROWEST), math.log(4)
+    log_h = anchor
+    while True:
+        gap = excess(log_h)
+        beyond = min(max(log_h + math.copysign(max(1.3 * abs(gap), 0.15), gap), lowest), highest)
+        if beyond == log_h or abs(gap) < 1e-4:
+            break
+        if excess(beyond) * gap <= 0:
+            log_h = brentq(excess, log_h, beyond, xtol=2e-3)
+            break
+        log_h = beyond
+    return math.exp(log_h), pilot(log_h)
+
+
+def _best_shape(form: str, curvature: Curvature, pilot: float) -> np.ndarray:
+    """Return the bandwidth of least asymptotic error, in units of the best one that has the shape of the data."""
+    d, unit = curvature.d, curvature.unit
+    lines = list(np.eye(d))
+    if form == "full":
+        lines += [(a + b) / math.sqrt(2) for a, b in itertools.combinations(np.eye(d), 2)]
+    if form == "scalar" or not 1 < len(lines) <= MOST_SHAPE_PARAMETERS:
+        return unit
+    widths = column_widths(unit)
+    space, sphered = (Space(form, u, w / 20, w * 20) for u, w in ((unit, widths), (np.eye(d), np.ones(d))))
+    directions = np.array([np.outer(line, line) for line in lines])
+
+    def total(*changes: np.ndarray) -> float:
+        variance = np.eye(d) * (1 - curvature.spacing / d) + curvature.spacing * sum(changes)
+        shape = space.root @ variance @ space.root.T if form == "full" else widths * np.sqrt(variance.diagonal())
+        return curvature.total(scale_bandwidth(shape, pilot)) / math.sqrt(np.linalg.det(variance))
+
+    base, once = total(), [total(direction) for direction in directions]
+    bias = np.empty((len(lines), len(lines)))
+    for a, b in itertools.combinations_with_replacement(range(len(lines)), 2):
+        bias[a, b] = bias[b, a] = total(directions[a], directions[b]) - once[a] - once[b] + base
+    values, vectors = np.linalg.eigh(bias)
+    bias = (vectors * np.maximum(values, 1e-6 * abs(values).max() + 1e-300)) @ vectors.T
+    to_directions = np.linalg.pinv(directions.reshape(len(lines), -1).T)
+
+    def squared_bias(variance: np.ndarray) -> float:
+        amounts = to_directions @ variance.ravel()
+        return amounts @ bias @ amounts
+
+    def error(point: np.ndarray) -> float:
+        variance = sphered.bandwidth(np.pad(point, (0, sphered.size - len(point))))
+        return 4 * math.exp(-point[:d].sum()) + d * squared_bias(variance) / squared_bias(np.eye(d))
+
+    limits = list(zip(space.low, space.high, strict=True))
+    return space.bandwidth(minimize(error, np.zeros(space.size), bounds=limits).x)

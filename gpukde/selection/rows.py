@@ -1,0 +1,129 @@
+"""The rows that a selector works on: copies merged, point masses counted once, or a seeded share."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukde.selection.summary import Summary, varies
+from gpukde.sums import Array, Sample
+
+SEED = 0
+POINT_MASS = 0.1
+# Among values that seldom repeat, a much smaller share is a point mass too.
+LONE_POINT_MASS = 0.005
+LONE_POINT_ROWS = 20
+MOSTLY = 0.9
+
+
+class Groups(NamedTuple):
+    """For each set of identical rows, in order of first appearance: that first row, the count and the weight."""
+
+    rows: Array
+    counts: Array
+    weights: Array
+
+
+def _keys(xp: Any, columns: list[Array]) -> Array:
+    """Return a 64-bit hash of each row. Adding zero makes −0.0 equal to 0.0."""
+    keys = xp.zeros(len(columns[0]), dtype=xp.uint64)
+    for column in columns:
+        keys ^= (column + 0.0).view(xp.uint64)
+        keys ^= keys >> np.uint64(32)
+        keys *= np.uint64(0x9E3779B97F4A7C15)
+        keys ^= keys >> np.uint64(29)
+    return keys
+
+
+def _distinct(xp: Any, columns: list[Array]) -> int:
+    keys = xp.sort(_keys(xp, columns))
+    return 1 + int((keys[1:] != keys[:-1]).sum())
+
+
+def _groups(sample: Sample, columns: list[Array]) -> Groups:
+    xp = sample.xp
+    _, first, group, counts = xp.unique(_keys(xp, columns), return_index=True, return_inverse=True, return_counts=True)
+    weights = xp.bincount(group, sample.points.weights).astype(xp.float64)
+    order = xp.argsort(first)
+    return Groups(first[order], counts[order], weights[order])
+
+
+def _coordinates(sample: Sample) -> list[Array]:
+    return [sample.points.coordinates[:, k] for k in range(len(sample.points.low))]
+
+
+def _reweighted(sample: Sample, rows: Array, weights: Array) -> Sample:
+    """Return these rows with these weights, or the sample itself if they would have lost a column's variation."""
+    points, heaviest = sample.take(rows).points, float(weights.max())
+    relative = None if float(weights.min()) == heaviest else weights / heaviest
+    result = Sample(sample.backend, points.coordinates, relative, points.values, (points.low, points.high))
+    return result if (varies(result) == varies(sample)).all() else sample
+
+
+def _may_repeat(summary: Summary) -> bool:
+    return all(column.levels < len(summary.sample) for column in summary.columns)
+
+
+def merge_copies(summary: Summary, continuous: bool) -> Sample:
+    """Return the rows with each set identical in X and y as one, so that leave-one-out leaves the set out.
+
+    That is for copies. Labels and counts also agree by chance, which shows as rows that share X and differ in y.
+    """
+    sample, xp = summary.sample, summary.xp
+    if sample.points.values is None or not _may_repeat(summary):
+        return sample
+    x, y = _coordinates(sample), list(sample.points.values)
+    distinct = _distinct(xp, x + y)
+    if not 2 < distinct < len(sample):
+        return sample
+    if (continuous and _distinct(xp, y) > MOSTLY * distinct) or _distinct(xp, x) > MOSTLY * distinct:
+        groups = _groups(sample, x + y)
+        return _reweighted(sample, groups.rows, groups.weights)
+    return sample
+
+
+def without_masses(summary: Summary) -> Sample:
+    """Return the rows with each point mass counted once, and with copies merged unless rounding explains them."""
+    sample, xp = summary.sample, summary.xp
+    if not _may_repeat(summary):
+        return sample
+    x = _coordinates(sample)
+    if _distinct(xp, x) == len(sample):
+        return sample
+    rows, counts, weights = _groups(sample, x)
+    shares = weights / sample.points.total_weight
+    masses = (shares > POINT_MASS) & (counts > 1)
+    if int((counts == 1).sum()) > MOSTLY * len(rows):
+        masses |= (shares > LONE_POINT_MASS) & (counts > LONE_POINT_ROWS)
+    if any(column.copied for column in summary.columns):
+        return _reweighted(sample, rows, xp.where(masses, weights / counts, weights))
+    if not bool(masses.any()):
+        return sample
+    kept = ~xp.isin(keys := _keys(xp, x), keys[rows[masses]])
+    kept[rows[masses]] = True
+    rows = xp.flatnonzero(kept)
+    return _reweighted(sample, rows, xp.ones(len(rows)) * sample.points.amounts(0, rows))
+
+
+def subsample(sample: Sample, size: int) -> Sample:
+    """Return a seeded share of the rows, in their order.
+
+    Heavy rows are the likelier to be kept, and light ones stand in for those dropped (priority sampling: Duffield,
+    Lund and Thorup 2007).
+    """
+    if size >= len(sample):
+        return sample
+    xp, rng, weights = sample.xp, np.random.default_rng(SEED), sample.points.weights
+    if weights is None:
+        return sample.take(xp.asarray(np.sort(rng.choice(len(sample), size, replace=False))))
+    priorities = weights / xp.asarray(1 - rng.random(len(sample)))
+    threshold = float(xp.sort(priorities)[-size - 1])
+    rows = xp.flatnonzero(priorities > threshold)
+    part = sample.take(rows).points
+    kept = xp.maximum(part.weights, threshold) / max(threshold, 1.0)
+    return Sample(sample.backend, part.coordinates, kept, part.values, (part.low, part.high))
+
+
+def shrinkage(part: float, whole: float, dimension: float) -> float:
+    """Return the factor that takes the best bandwidth for ``part`` rows to the best for ``whole``."""
+    return math.pow(min(part / whole, 1.0), 1 / (dimension + 4))

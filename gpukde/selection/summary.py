@@ -1,0 +1,179 @@
+"""What selectors know of the columns: their spread, quartiles and rounding."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpukde.inputs import describe_column
+from gpukde.selection.problem import Problem
+from gpukde.sums import Array, Sample
+
+NORMAL_IQR = 1.349
+# Values that differ by this share of their size are one value, reached by different arithmetic.
+ROUNDING = 4 * np.finfo(float).eps
+STRAY_SHARE = 1e-3
+STRAY_WIDTHS = 2.0
+COLLINEAR = 1e-10
+
+
+@dataclass(frozen=True)
+class Column:
+    """``step`` is the smallest gap between distinct values, or zero if none repeats; ``levels`` counts those values.
+
+    ``copied`` is whether values repeat far more often than rounding to that step explains. Rows outside ``fences``
+    are strays: few, and far from all the rest.
+    """
+
+    quartile_range: float
+    step: float
+    levels: int
+    copied: bool
+    fences: tuple[float, float]
+
+
+def read_column(xp: Any, x: Array, weights: Array | None) -> Column:
+    n = len(x)
+    if weights is None:
+        x, places = xp.sort(x), None
+    else:
+        order = xp.argsort(x)
+        x, places = x[order], xp.cumsum(weights[order]) - weights[order] / 2
+    first, third = (_quantile(xp, x, places, share) for share in (0.25, 0.75))
+    quartile_range = third - first if third - first > ROUNDING * abs(first) else 0.0
+
+    gaps = x[1:] - x[:-1]
+    tied = gaps <= ROUNDING * abs(x[1:])
+    levels, step, copied = n - int(tied.sum()), 0.0, False
+    if 1 < levels < n:
+        gaps = gaps[~tied]
+        step = float(gaps.min())
+        repeated_values = int((tied[1:] & ~tied[:-1]).sum())
+        copied = repeated_values > 10 * int((gaps < 1.5 * step).sum())
+
+    few = max(int(n * STRAY_SHARE), int(n >= 8))
+    low, high = float(x[few]), float(x[n - 1 - few])
+    margin = STRAY_WIDTHS * (high - low) if high - low > ROUNDING * abs(low) else math.inf
+    return Column(quartile_range, step, levels, copied, (low - margin, high + margin))
+
+
+def _quantile(xp: Any, x: Array, places: Array | None, share: float) -> float:
+    """Interpolate between the middles of the sorted values' weights: NumPy's linear quantile at equal weights."""
+    if places is None:
+        position = share * (len(x) - 1)
+        k, fraction = int(position), position % 1
+    else:
+        target = places[:1] + share * (places[-1:] - places[:1])
+        k = min(max(int(xp.searchsorted(places, target)[0]) - 1, 0), len(x) - 2)
+        fraction = float(target[0] - places[k]) / max(float(places[k + 1] - places[k]), 1e-300)
+    below, above = float(x[k]), float(x[min(k + 1, len(x) - 1)])
+    return below + fraction * (above - below)
+
+
+class Summary:
+    """Weighted statistics of a sample's columns, on the host. Each is computed when first asked for."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.sample, self.xp, self.points = sample, sample.xp, sample.points
+        self.d = len(sample.points.low)
+
+    @functools.cached_property
+    def columns(self) -> list[Column]:
+        return [read_column(self.xp, self.points.coordinates[:, k], self.points.weights) for k in range(self.d)]
+
+    @property
+    def steps(self) -> np.ndarray:
+        return np.array([column.step for column in self.columns])
+
+    @functools.cached_property
+    def deviations(self) -> np.ndarray:
+        """The standard deviations, with ``ddof=1`` at equal weights."""
+        return self._ranges * np.sqrt([self._moment(*[self._centred(k)] * 2) for k in range(self.d)])
+
+    @functools.cached_property
+    def correlation(self) -> np.ndarray:
+        centred = self.xp.stack([self._centred(k) for k in range(self.d)])
+        products = self.sample.backend.to_host((centred * self.points.amounts(0)) @ centred.T)
+        sizes = np.sqrt(np.maximum(products.diagonal(), 1e-300))
+        correlation = (products + products.T) / 2 / sizes / sizes[:, None]
+        np.fill_diagonal(correlation, 1.0)
+        return correlation
+
+    def robust_scales(self, normal_iqr: float = NORMAL_IQR) -> np.ndarray:
+        """Return ``min(sd, IQR / normal_iqr)``, or the standard deviation alone where the quartiles meet."""
+        ranges = np.array([column.quartile_range for column in self.columns])
+        if ranges.all():
+            return np.minimum(self.deviations, ranges / normal_iqr)
+        return np.where(ranges > 0, np.minimum(self.deviations, ranges / normal_iqr), self.inner.deviations)
+
+    @functools.cached_property
+    def inner(self) -> "Summary":
+        """The summary of the rows that are not strays."""
+        kept, x = None, self.points.coordinates
+        for k, column in enumerate(self.columns):
+            low, high = column.fences
+            if low > self.points.low[k] or high < self.points.high[k]:
+                inside = (x[:, k] >= low) & (x[:, k] <= high)
+                kept = inside if kept is None else kept & inside
+        if kept is None or int(kept.sum()) < len(x) / 2:
+            return self
+        inner = self.sample.take(self.xp.flatnonzero(kept))
+        return Summary(inner) if (varies(inner) == varies(self.sample)).all() else self
+
+    @property
+    def _ranges(self) -> np.ndarray:
+        return np.where(self.points.high > self.points.low, self.points.high - self.points.low, 1.0)
+
+    def _centred(self, k: int) -> Array:
+        """Return a column less its mean, in units of its range, whose square cannot overflow."""
+        x = (self.points.coordinates[:, k] - float(self.points.low[k])) / float(self._ranges[k])
+        return x - (x * self.points.amounts(0)).sum() / self.points.total_weight
+
+    def _moment(self, x: Array, y: Array) -> float:
+        freedom = max(1 - 1 / self.sample.effective_size, 1e-16)
+        return float((x * y * self.points.amounts(0)).sum()) / (self.points.total_weight * freedom)
+
+
+def varies(sample: Any) -> np.ndarray:
+    low, high = sample.points.low, sample.points.high
+    return high - low > ROUNDING * abs(low)
+
+
+def summarise(problem: Problem) -> Summary:
+    """Return the problem's summary, or say why no bandwidth exists."""
+    if len(problem.sample) < 2:
+        raise ValueError("No bandwidth can be chosen from 1 sample. Give more rows, or give bandwidth as a number.")
+    summary = Summary(problem.sample.plain)
+    if problem.distance_range is not None:
+        if not problem.distance_range[2] > 0:
+            raise ValueError("No bandwidth can be chosen: all distances are zero. Give bandwidth as a number.")
+        return summary
+    varying = varies(problem.sample.plain)
+    if not (varying.any() if problem.form == "scalar" else varying.all()):
+        verb, pronoun = ("is", "it") if (~varying).sum() == 1 else ("are", "them")
+        raise ValueError(
+            f"No bandwidth can be chosen: {list_columns(problem, ~varying)} {verb} constant. "
+            f"Drop {pronoun}, or give bandwidth as numbers."
+        )
+    if problem.form == "full":
+        check_independent(problem, summary.inner.correlation)
+    return summary
+
+
+def check_independent(problem: Problem, correlation: np.ndarray) -> None:
+    values, vectors = np.linalg.eigh(correlation)
+    if values[0] < COLLINEAR:
+        involved = np.linalg.norm(vectors[:, values < COLLINEAR], axis=1) > 1e-3
+        raise ValueError(
+            f"No bandwidth matrix can be chosen: {list_columns(problem, involved)} are collinear. "
+            "Drop one of them, or use bandwidth_form='diagonal'."
+        )
+
+
+def list_columns(problem: Problem, chosen: np.ndarray) -> str:
+    names = [describe_column(k, problem.names) for k in np.flatnonzero(chosen).tolist()]
+    if len(names) > 8:
+        names[7:] = [f"{len(names) - 7} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
