@@ -81,8 +81,8 @@ def _host_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError("y has masked labels. Drop such rows.")
     labels = column_or_1d(np.asarray(y) if is_foreign(y) else y, warn=True)
     if labels.dtype.kind in "OUS":
-        # Hashing is far quicker than sorting all the strings.
-        items = labels.tolist()
+        # Hashing is far quicker than sorting all the strings. NumPy would turn a list's NaN into "nan".
+        items = (np.array(y, dtype=object).ravel() if isinstance(y, list | tuple) else labels).tolist()
         try:
             distinct = sorted(set(items))
         except TypeError:

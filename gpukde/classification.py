@@ -1,0 +1,113 @@
+"""Kernel classification."""
+
+import math
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+
+from gpukde.decision import bayes_decision, check_loss, export_labels, read_labels
+from gpukde.grid import Grid
+from gpukde.inputs import Library
+from gpukde.selection import Loss
+from gpukde.selection.criteria import SquaredError, value_terms
+from gpukde.sums import Array, Sums
+from gpukde.supervised import SupervisedEstimator
+
+
+class KernelClassifier(ClassifierMixin, SupervisedEstimator):
+    """The Bayes decision from ``P(k | x) = Σ_{Y_i = k} w_i K(‖x − X_i‖ / h) / Σ w_i K(‖x − X_i‖ / h)``.
+
+    ``loss[k, g]`` is the cost of saying class g when k is true, in the order of ``classes_``; None is the 0-1 loss.
+    Equal risks go to the first class. The other parameters are those of `KernelRegression`, and ``rtol`` bounds each
+    probability's absolute error. "cv" minimises the leave-one-out Brier score, so ``loss`` does not move the bandwidth.
+    """
+
+    def __init__(
+        self,
+        bandwidth: Any = "auto",
+        *,
+        loss: Any = None,
+        kernel: str = "gaussian",
+        metric: Any = "euclidean",
+        bandwidth_form: str = "diagonal",
+        rtol: float = 1e-5,
+        backend: str = "auto",
+    ) -> None:
+        self.bandwidth = bandwidth
+        self.loss = loss
+        self.kernel = kernel
+        self.metric = metric
+        self.bandwidth_form = bandwidth_form
+        self.rtol = rtol
+        self.backend = backend
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Take the rows of X, (n, d) or (n,), with their labels, (n,): integers, booleans or strings."""
+        self._read_settings()
+        backend, table, weights = self._read_rows(X, sample_weight)
+        xp, n = backend.xp, len(table.array)
+        self.classes_, codes = read_labels(y, n, backend, weights, type(self).__name__)
+        self._costs, count = check_loss(self.loss, self.classes_), len(self.classes_)
+        if (needed := 24 * n * count) > 2**27 and needed > backend.free_memory():
+            raise ValueError(
+                f"y has {count:,} classes, whose sums over {n:,} rows need {needed / 2**30:,.1f} GiB, more than is "
+                "free. Merge classes, or use KNeighborsClassifier."
+            )
+        self._frequencies = backend.to_host(xp.bincount(codes, weights, count)).astype(np.float64)
+        indicators = (codes == xp.arange(count)[:, None]).astype(np.float64)
+        self._fit_rows(backend, table, weights, indicators, self._brier_score)
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """Return the class of least risk at each row of X. An empty window goes by the class frequencies."""
+        return self._labels(self._probabilities(self._sums(X)), Library.of(X))
+
+    def predict_proba(self, X: Any) -> Any:
+        """Return the (m, classes) probabilities: the class frequencies, with a warning, where a window is empty."""
+        return self._export(self._probabilities(self._sums(X)).T, X)
+
+    def predict_grid(self, grid: Any = None) -> Grid:
+        """Return the labels on a grid: a number of nodes along each axis, or a list of increasing axes."""
+        axes, sums = self._grid_sums(grid)
+        probabilities = self._probabilities(sums)
+        shaped = probabilities.reshape(-1, *map(len, axes))
+        return replace(self._grid(axes, probabilities[0]), values=self._labels(shaped, self._library))
+
+    def predict_proba_grid(self, grid: Any = None) -> Grid:
+        """Return the probabilities on a grid, with the classes along a further, last axis."""
+        axes, sums = self._grid_sums(grid)
+        return self._grid(axes, self._probabilities(sums).T)
+
+    def cv_scores(self, bandwidths: Any) -> np.ndarray:
+        """Return the leave-one-out Brier score, the mean of ``Σ_k ([Y_i = k] − P₋ᵢ(k | X_i))²``, at each bandwidth."""
+        windows = self._read_windows(bandwidths)
+        return self._brier_score.scores(self._sample, windows, self._rtol)
+
+    @property
+    def _brier_score(self) -> Loss:
+        count = len(self.classes_)
+        return SquaredError(np.full(count, math.sqrt(count)), continuous=False)
+
+    def _sums(self, X: Any) -> Sums:
+        queries = self._queries(X)
+        return self._sample.sums(queries, self._window, self._rtol, value_terms(len(self.classes_)))
+
+    def _grid_sums(self, grid: Any) -> tuple[tuple[np.ndarray, ...], Sums]:
+        window, terms = self._window, value_terms(len(self.classes_))
+        axes = self._read_axes(grid, len(terms))
+        return axes, self._sample.grid_sums(axes, window, self._rtol, terms)
+
+    def _probabilities(self, sums: Sums) -> Array:
+        xp = self._sample.xp
+        weights = xp.maximum(sums.scaled[1:], 0)
+        if self._window.profile.compact:
+            empty = ~(sums.total > 0)
+            self._warn_if_empty(empty, "they get the class frequencies")
+            weights = xp.where(empty, xp.asarray(self._frequencies[:, None]), weights)
+        return weights / weights.sum(axis=0)
+
+    def _labels(self, probabilities: Array, library: Library) -> Any:
+        codes = bayes_decision(self._sample.xp, probabilities, self._costs)
+        return export_labels(self.classes_, codes, self._sample.backend, library)
