@@ -4,6 +4,7 @@ import math
 
 from gpukde.kernels import Gaussian
 from gpukde.selection.problem import Problem
+from gpukde.sums import Sample
 
 # The time that "auto" aims at. It is reckoned from the backend's fixed costs and never from a clock, so that the
 # choice can be repeated.
@@ -12,7 +13,7 @@ LEAST_ROWS = 1000
 FOOTPRINT = 16
 COMPACT_SLOWDOWN = 3
 OTHER_NORM_SLOWDOWN = 4
-CALLABLE_PAIR = 1e-8
+MEASURED_SLOWDOWN = 20
 
 USUAL_RTOL = 1e-5
 FINE_RTOL = 1e-9
@@ -28,17 +29,19 @@ def affordable_rows(problem: Problem, evaluations: float) -> int:
     gaussian, euclidean = isinstance(problem.kernel, Gaussian), problem.p == 2 or d == 1
 
     pair = costs.pair * (0.8 + 0.2 * fields) + d * costs.pair_axis
-    if problem.distance_range is not None:
-        pair = CALLABLE_PAIR
+    # Under a function or a matrix of distances, every pair is met in float64.
+    measured = problem.distance_range is not None and not isinstance(problem.sample, Sample)
+    if measured:
+        pair = MEASURED_SLOWDOWN * pair
     elif not euclidean:
         pair = OTHER_NORM_SLOWDOWN * (pair + d * costs.pair / 4)
     elif not gaussian:
         pair *= COMPACT_SLOWDOWN
     rows = math.sqrt(seconds / pair)
 
-    if problem.distance_range is None and gaussian and euclidean and d <= 3:
+    if not measured and gaussian and euclidean and d <= 3:
         rows = max(rows, seconds / (2 * (costs.lattice_point + fields * FOOTPRINT**d * costs.window_node)))
-    elif problem.distance_range is None and d == 1:
+    elif not measured and d == 1:
         rows = max(rows, seconds / (fields * costs.ordered_point))
     rows = max(rows, LEAST_ROWS)
     return len(sample) if len(sample) < 1.25 * rows else int(float(f"{rows:.1e}"))

@@ -1,7 +1,7 @@
 """Cross-validation criteria. Each takes many windows, which then share spreads and passes over the pairs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,9 +73,9 @@ def least_squares_scores(sample: Summable, windows: Sequence[Window], rtol: floa
         for index in order:
             window = windows[index]
             if by_totals:
-                scores[index] = (
-                    -2 * (sample.pair_totals(window, rtol)[0] - n) / (n * (n - 1)) * np.exp(-log_volume(window))
-                )
+                own = sample.own_total(window, rtol) if hasattr(sample, "own_total") else n
+                others = sample.pair_totals(window, rtol)[0] - own
+                scores[index] = -2 * others / (n * (n - 1)) * np.exp(-log_volume(window))
             parts = self_convolution(_kernel(window), d)
             cancellation = sum(abs(part.height) for part in parts)
             overlap = sum(
@@ -115,21 +115,22 @@ class SquaredError(Loss):
         sums = sample.sums(queries, window, rtol, value_terms(len(self.scales)))
         return sums, sums.means()
 
+    def _terms(self, sample: Summable) -> tuple[Term, ...]:
+        return value_terms(len(self.scales))
+
+    def _estimator(self, sample: Summable, rtol: float) -> Callable[[Sums, Points, Window], Array]:
+        """Return the function from some rows' leave-one-out sums to their (C, m) estimates. It may go to workers."""
+        return lambda sums, rows, window: sums.means()
+
     def _scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
-        total, plain = sample.total_weight, sample.plain.points
-        centres = (
-            [float(plain.amounts(c + 1).sum()) / plain.total_weight for c in range(len(self.scales))]
-            if windows[0].profile.compact
-            else []
-        )
+        total, estimates = sample.total_weight, self._estimator(sample, rtol)
+        centres = sample.row_means(lambda xp, rows: list(rows.values)) if windows[0].profile.compact else None
 
         def squares(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
-            residuals = rows.values - sums.means()
-            if centres:
+            residuals = rows.values - estimates(sums, rows, window)
+            if centres is not None:
                 from_mean = (rows.values - xp.asarray(centres)[:, None]) * (total / others_weight(xp, rows, total))
                 residuals = xp.where(sums.total > 0, residuals, from_mean)
             return list(residuals * residuals)
 
-        return (
-            sample.loo_means(windows, rtol, value_terms(len(self.scales)), squares) @ self.scales**2 / len(self.scales)
-        )
+        return sample.loo_means(windows, rtol, self._terms(sample), squares) @ self.scales**2 / len(self.scales)

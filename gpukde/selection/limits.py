@@ -15,7 +15,7 @@ NARROWEST = 1e-3
 
 def pooled_steps(problem: Problem, steps: np.ndarray) -> np.ndarray:
     """Return the columns' rounding steps. A round kernel is kept from collapsing by its finest column."""
-    return np.full(len(steps), steps[varies(problem.sample.plain)].min()) if problem.form == "scalar" else steps
+    return np.full(len(steps), steps[varies(problem.sample)].min()) if problem.form == "scalar" else steps
 
 
 def capped(problem: Problem, bandwidth: np.ndarray, floors: float | np.ndarray = 0.0) -> np.ndarray:

@@ -42,7 +42,7 @@ class Curvature:
         return totals[0] / self.sample.total_weight**2 * self.n / (self.n - 1)
 
     def log_roughness(self, order: int, pilot: float) -> float:
-        """Return ``log((2π)^(d/2) θ_order)``. Own pairs count, which offsets the pilot's bias (Jones, Sheather 1991)."""
+        """Return ``log((2π)^(d/2) θ_order)``. Each row's pair with itself counts, and offsets the pilot's bias."""
         variances = 1 + self.spacing * (np.arange(order + 1) - order / 2)
         totals = [self.total(scale_bandwidth(self.unit, pilot * v**0.5)) * v ** (-self.d / 2) for v in variances]
         estimate = (-2 / self.spacing) ** order * np.diff(totals, order)[0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpukde.bandwidth import Window, scale_bandwidth
-from gpukde.kernels import Kernel, equivalent_width
+from gpukde.kernels import GAUSSIAN, Kernel, equivalent_width
 from gpukde.sums import Sample, Summable
 
 FORMS = ("scalar", "diagonal", "full")
@@ -22,7 +22,11 @@ class SelectionWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Problem:
-    """The data, the window's kernel and norm, the form of bandwidth to choose, and the columns' names, if any."""
+    """The data, the window's kernel and norm, the form of bandwidth to choose, and the columns' names, if any.
+
+    ``distance_range`` is the least, the typical and the greatest distance between rows. A sample has one where its
+    metric leaves the coordinates no meaning.
+    """
 
     sample: Summable
     kernel: Kernel
@@ -30,15 +34,20 @@ class Problem:
     form: str
     rtol: float
     names: Sequence[str] | None
+    distance_range: tuple[float, float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.distance_range is None and len(self.sample) > 1:
+            object.__setattr__(self, "distance_range", getattr(self.sample, "distance_range", None))
 
     @property
     def columns(self) -> int:
         return len(self.sample.points.low)
 
     @property
-    def distance_range(self) -> tuple[float, float, float] | None:
-        """The least, typical and greatest distance, where a metric of the user's leaves coordinates no meaning."""
-        return getattr(self.sample, "distance_range", None)
+    def streamed(self) -> bool:
+        """Whether the plain sample is only a share of the rows."""
+        return len(self.sample.plain) < len(self.sample)
 
     @property
     def dimension(self) -> int:
@@ -47,19 +56,22 @@ class Problem:
     @property
     def widest(self) -> np.ndarray:
         """The greatest useful bandwidth for each column, such as a period sets."""
-        return np.broadcast_to(getattr(self.sample, "widest", np.inf), self.columns)
+        return np.broadcast_to(getattr(self.sample, "widest", np.inf), self.columns) * self.kernel_width
 
     @property
     def kernel_width(self) -> float:
         """The bandwidth at which this window smooths as much as a Euclidean Gaussian of bandwidth one."""
-        return equivalent_width(self.kernel, self.columns, self.p)
+        return equivalent_width(self.kernel, self.dimension, self.p)
 
     def window(self, bandwidth: np.ndarray) -> Window:
         return Window(self.kernel, bandwidth, self.p)
 
     def on(self, rows: Sample) -> "Problem":
         """Return the same problem on other rows."""
-        return self if rows is self.sample.plain else replace(self, sample=self.sample.like(rows))
+        return self if rows is self.sample.plain and not self.streamed else replace(self, sample=self.sample.like(rows))
+
+    def with_gaussian(self) -> "Problem":
+        return replace(self, kernel=GAUSSIAN, p=2.0)
 
 
 class Loss(ABC):

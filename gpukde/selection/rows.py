@@ -60,23 +60,16 @@ def _reweighted(sample: Sample, rows: Array, weights: Array) -> Sample:
     return result if (varies(result) == varies(sample)).all() else sample
 
 
-def _may_repeat(summary: Summary) -> bool:
-    return all(column.levels < len(summary.sample) for column in summary.columns)
-
-
-def merge_copies(summary: Summary, continuous: bool) -> Sample:
+def merge_copies(sample: Sample, continuous: bool) -> Sample:
     """Return the rows with each set identical in X and y as one, so that leave-one-out leaves the set out.
 
     That is for copies. Labels and counts also agree by chance, which shows as rows that share X and differ in y.
     """
-    sample, xp = summary.sample, summary.xp
-    if sample.points.values is None or not _may_repeat(summary):
-        return sample
-    x, y = _coordinates(sample), list(sample.points.values)
+    xp, x, y = sample.xp, _coordinates(sample), [] if sample.points.values is None else list(sample.points.values)
     distinct = _distinct(xp, x + y)
     if not 2 < distinct < len(sample):
         return sample
-    if (continuous and _distinct(xp, y) > MOSTLY * distinct) or _distinct(xp, x) > MOSTLY * distinct:
+    if (continuous and y and _distinct(xp, y) > MOSTLY * distinct) or _distinct(xp, x) > MOSTLY * distinct:
         groups = _groups(sample, x + y)
         return _reweighted(sample, groups.rows, groups.weights)
     return sample
@@ -85,7 +78,7 @@ def merge_copies(summary: Summary, continuous: bool) -> Sample:
 def without_masses(summary: Summary) -> Sample:
     """Return the rows with each point mass counted once, and with copies merged unless rounding explains them."""
     sample, xp = summary.sample, summary.xp
-    if not _may_repeat(summary):
+    if any(column.levels == len(sample) for column in summary.columns):
         return sample
     x = _coordinates(sample)
     if _distinct(xp, x) == len(sample):
@@ -115,13 +108,20 @@ def subsample(sample: Sample, size: int) -> Sample:
         return sample
     xp, rng, weights = sample.xp, np.random.default_rng(SEED), sample.points.weights
     if weights is None:
-        return sample.take(xp.asarray(np.sort(rng.choice(len(sample), size, replace=False))))
-    priorities = weights / xp.asarray(1 - rng.random(len(sample)))
-    threshold = float(xp.sort(priorities)[-size - 1])
-    rows = xp.flatnonzero(priorities > threshold)
-    part = sample.take(rows).points
-    kept = xp.maximum(part.weights, threshold) / max(threshold, 1.0)
-    return Sample(sample.backend, part.coordinates, kept, part.values, (part.low, part.high))
+        rows, threshold = xp.asarray(np.sort(rng.choice(len(sample), size, replace=False, shuffle=False))), 1.0
+    else:
+        priorities = weights / xp.asarray(1 - rng.random(len(sample)))
+        threshold = float(xp.sort(priorities)[-size - 1])
+        rows = xp.flatnonzero(priorities > threshold)
+    part = sample.take(rows)
+    # A column that seldom varies must vary in the share too.
+    for k in np.flatnonzero(varies(sample) & ~varies(part)).tolist():
+        rare = xp.argmax(abs(sample.points.coordinates[:, k] - float(part.points.low[k])))
+        part = sample.take(rows := xp.unique(xp.concatenate([rows, rare.reshape(1)])))
+    if weights is None:
+        return part
+    points, raised = part.points, xp.maximum(part.points.weights, threshold) / max(threshold, 1.0)
+    return Sample(sample.backend, points.coordinates, raised, points.values, (points.low, points.high))
 
 
 def shrinkage(part: float, whole: float, dimension: float) -> float:

@@ -19,7 +19,7 @@ from gpukde.selection.space import Space
 # Up to this many rows, the scan is fine and covers the whole range, and there are several descents.
 THOROUGH_ROWS = 2000
 FINE_STEP, COARSE_STEP = math.log(2) / 2, math.log(1.8)
-# A short scan ends where the score has risen this far above its best.
+# A short scan ends, at the latest, where the score has risen this far above its best.
 CLEAR_RISE = 0.03
 WIDEST_STENCIL, NARROWEST_STENCIL = 0.3, 0.05
 LONGEST_STEP = 0.6
@@ -32,13 +32,15 @@ TIE = 1e-9
 class Criterion:
     """``scores`` takes bandwidths. ``sign`` is −1 where greater is better.
 
-    Differences count in proportion to the score, or as they are if it is ``logarithmic``.
+    Differences count in proportion to the score, or as they are if it is ``logarithmic``. A short scan goes on
+    until the score has risen by ``patience`` times the depth expected of its valley.
     """
 
     name: str
     scores: Callable[[Sequence[np.ndarray]], np.ndarray]
     sign: int = 1
     logarithmic: bool = False
+    patience: float = 100.0
 
 
 class Search:
@@ -53,6 +55,7 @@ class Search:
         if flat_from is not None and space.reference.ndim == 1:
             self.flat_from = np.log(flat_from / space.reference)[: space.size]
         self.thorough = rows <= THOROUGH_ROWS
+        self.clear_rise = min(CLEAR_RISE, criterion.patience * rows ** (-4 / (len(space.reference) + 4)))
         self.tried: dict[bytes, float] = {}
         self.line: set[bytes] = set()
 
@@ -70,7 +73,7 @@ class Search:
     def optima(self, valleys: list[np.ndarray]) -> list[np.ndarray]:
         """Return the local optima reached from the scan's valleys and from unequal bandwidths, best first."""
         space, found = self.space, []
-        starts = valleys[: 2 if self.thorough and space.size <= MOST_COUPLED else 1]
+        starts = [self._centred(v) for v in valleys[: 2 if self.thorough and space.size <= MOST_COUPLED else 1]]
         if starts and 1 < space.axes <= 3:
             unequal = [space.widened(starts[0], math.log(2) * (2 * unit - 1)) for unit in np.eye(space.axes)]
             starts = starts + unequal if self.thorough else [self._best(starts + unequal)]
@@ -128,7 +131,7 @@ class Search:
             if not math.isfinite(scores[-1]):
                 return widening
             level = not widening and abs(scores[-1] - scores[-2]) <= TIE * self._unit(best)
-            return not level and (scores[-1] < scores[-2] or scores[-1] < best + CLEAR_RISE * self._unit(best))
+            return not level and (scores[-1] < scores[-2] or scores[-1] < best + self.clear_rise * self._unit(best))
 
         with progress(12) as advance:
             self.scores(line[start:stop])
@@ -139,6 +142,21 @@ class Search:
                 start -= 1
                 advance()
         return line[start:stop]
+
+    def _centred(self, valley: np.ndarray) -> np.ndarray:
+        """Return a better point on the scan's line. With many parameters that is far cheaper than a step of descent."""
+        for step in (COARSE_STEP / 2, COARSE_STEP / 4) if self.space.size > 2 else ():
+            valley = self._best([valley, self.space.widened(valley, -step), self.space.widened(valley, step)])
+        return valley
+
+    def _revived(self, point: np.ndarray) -> np.ndarray:
+        """Return the point, or a better one that takes back a column which was smoothed away too early."""
+        gone = np.flatnonzero((point >= self.space.high) & (point > self.flat_from))
+        back = [np.where(np.arange(len(point)) == k, self.flat_from, point) for k in gone]
+        best = self._best([point, *map(self.space.clip, back)])
+        # Of many useless columns, some gain a little by chance.
+        chance = self._unit(self.score(point)) / self.rows * math.log(1 + len(gone)) * 2
+        return best if self.score(best) < self.score(point) - chance else point
 
     def _descend(self, point: np.ndarray, known: list[np.ndarray]) -> np.ndarray:
         stencil = WIDEST_STENCIL
@@ -156,7 +174,9 @@ class Search:
                 # A gain far below one row's share of the score means nothing.
                 negligible = gain <= self._unit(score) / self.rows * (1e-3 if len(point) <= MOST_COUPLED else 0.5)
                 if (stencil == NARROWEST_STENCIL or len(point) > MOST_COUPLED) and (moved < stencil or negligible):
-                    break
+                    if (revived := self._revived(point)) is point:
+                        break
+                    point, moved, negligible = revived, math.inf, False
                 stencil = min(max(moved / 2, NARROWEST_STENCIL), stencil if negligible else WIDEST_STENCIL)
         return point
 

@@ -18,6 +18,10 @@ def resized(bandwidth: np.ndarray, widths: np.ndarray) -> np.ndarray:
     return bandwidth * np.outer(factors, factors)
 
 
+def parameter_count(form: str, d: int) -> int:
+    return 1 if form == "scalar" else d * (d + 1) // 2 if form == "full" and d <= MOST_FREE_COLUMNS else d
+
+
 class Space:
     """Bandwidths about a ``reference``, whose width along each column stays between ``floors`` and ``ceilings``.
 

@@ -2,14 +2,17 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 
+from gpukde.backends.values import Points
 from gpukde.inputs import describe_column
 from gpukde.selection.problem import Problem
-from gpukde.sums import Array, Sample
+from gpukde.sums import Array, Summable
 
 NORMAL_IQR = 1.349
 # Values that differ by this share of their size are one value, reached by different arithmetic.
@@ -17,6 +20,7 @@ ROUNDING = 4 * np.finfo(float).eps
 STRAY_SHARE = 1e-3
 STRAY_WIDTHS = 2.0
 COLLINEAR = 1e-10
+MOST_STREAMED_CORRELATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -73,11 +77,14 @@ def _quantile(xp: Any, x: Array, places: Array | None, share: float) -> float:
 
 
 class Summary:
-    """Weighted statistics of a sample's columns, on the host. Each is computed when first asked for."""
+    """Weighted statistics of the columns, on the host. Each is computed when first asked for.
 
-    def __init__(self, sample: Sample) -> None:
-        self.sample, self.xp, self.points = sample, sample.xp, sample.points
-        self.d = len(sample.points.low)
+    Moments are of all the rows. What needs sorting is of ``sample``, which for streamed data is a share of them.
+    """
+
+    def __init__(self, rows: Summable) -> None:
+        self.rows, self.sample = rows, rows.plain
+        self.xp, self.points, self.d = rows.xp, self.sample.points, len(rows.points.low)
 
     @functools.cached_property
     def columns(self) -> list[Column]:
@@ -90,12 +97,19 @@ class Summary:
     @functools.cached_property
     def deviations(self) -> np.ndarray:
         """The standard deviations, with ``ddof=1`` at equal weights."""
-        return self._ranges * np.sqrt([self._moment(*[self._centred(k)] * 2) for k in range(self.d)])
+        centred, freedom = self._centring, max(1 - 1 / self.rows.effective_size, 1e-16)
+        squares = self.rows.row_means(lambda xp, rows: [x * x for x in centred(rows)])
+        return self._ranges * np.sqrt(squares / freedom)
 
     @functools.cached_property
     def correlation(self) -> np.ndarray:
-        centred = self.xp.stack([self._centred(k) for k in range(self.d)])
-        products = self.sample.backend.to_host((centred * self.points.amounts(0)) @ centred.T)
+        centred = self._centring
+        if len(self.sample) < len(self.rows) and self.d <= MOST_STREAMED_CORRELATIONS:
+            products = self.rows.row_means(lambda xp, rows: [x * y for x, y in product(centred(rows), repeat=2)])
+            products = products.reshape(self.d, self.d)
+        else:
+            table = self.xp.stack(centred(self.points))
+            products = self.sample.backend.to_host((table * self.points.amounts(0)) @ table.T)
         sizes = np.sqrt(np.maximum(products.diagonal(), 1e-300))
         correlation = (products + products.T) / 2 / sizes / sizes[:, None]
         np.fill_diagonal(correlation, 1.0)
@@ -126,17 +140,20 @@ class Summary:
     def _ranges(self) -> np.ndarray:
         return np.where(self.points.high > self.points.low, self.points.high - self.points.low, 1.0)
 
-    def _centred(self, k: int) -> Array:
-        """Return a column less its mean, in units of its range, whose square cannot overflow."""
-        x = (self.points.coordinates[:, k] - float(self.points.low[k])) / float(self._ranges[k])
-        return x - (x * self.points.amounts(0)).sum() / self.points.total_weight
+    @functools.cached_property
+    def _centring(self) -> Callable[[Points], list[Array]]:
+        """The function that gives columns less their means, in units of their ranges, so that no square overflows."""
+        ranges = self._ranges.tolist()
 
-    def _moment(self, x: Array, y: Array) -> float:
-        freedom = max(1 - 1 / self.sample.effective_size, 1e-16)
-        return float((x * y * self.points.amounts(0)).sum()) / (self.points.total_weight * freedom)
+        def about(centres: list[float]) -> Callable[[Points], list[Array]]:
+            return lambda rows: [(rows.coordinates[:, k] - centres[k]) / ranges[k] for k in range(len(ranges))]
+
+        near = self.sample.backend.to_host(self.points.coordinates[len(self.sample) // 2])
+        shifted = about(near.tolist())
+        return about((near + self._ranges * self.rows.row_means(lambda xp, rows: shifted(rows))).tolist())
 
 
-def varies(sample: Any) -> np.ndarray:
+def varies(sample: Summable) -> np.ndarray:
     low, high = sample.points.low, sample.points.high
     return high - low > ROUNDING * abs(low)
 
@@ -145,12 +162,10 @@ def summarise(problem: Problem) -> Summary:
     """Return the problem's summary, or say why no bandwidth exists."""
     if len(problem.sample) < 2:
         raise ValueError("No bandwidth can be chosen from 1 sample. Give more rows, or give bandwidth as a number.")
-    summary = Summary(problem.sample.plain)
+    summary = Summary(problem.sample)
     if problem.distance_range is not None:
-        if not problem.distance_range[2] > 0:
-            raise ValueError("No bandwidth can be chosen: all distances are zero. Give bandwidth as a number.")
         return summary
-    varying = varies(problem.sample.plain)
+    varying = varies(problem.sample)
     if not (varying.any() if problem.form == "scalar" else varying.all()):
         verb, pronoun = ("is", "it") if (~varying).sum() == 1 else ("are", "them")
         raise ValueError(

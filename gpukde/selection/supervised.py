@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from gpukde.bandwidth import column_widths, scale_bandwidth
-from gpukde.kernels import GAUSSIAN
 from gpukde.progress import progress
 from gpukde.selection.budget import affordable_rows, search_rtol
 from gpukde.selection.criteria import SquaredError, log_volume
@@ -16,7 +15,7 @@ from gpukde.selection.problem import Loss, Problem, Selection, SelectionWarning
 from gpukde.selection.rows import merge_copies, shrinkage, subsample
 from gpukde.selection.rules import normal_factor, pooled, shaped
 from gpukde.selection.search import Criterion, Search
-from gpukde.selection.space import Space
+from gpukde.selection.space import Space, parameter_count
 from gpukde.selection.summary import Summary, list_columns, summarise
 
 SELECTORS = ("auto", "cv", "plugin")
@@ -38,13 +37,14 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
     if name == "plugin" and not (isinstance(loss, SquaredError) and problem.distance_range is None):
         raise ValueError("bandwidth='plugin' is for the conditional mean of rows with coordinates. Use 'cv'.")
     summary = summarise(problem)
-    rows = summary.sample if problem.distance_range else merge_copies(summary, loss.continuous)
     with progress(1, "choosing a bandwidth"):
         if name == "auto":
-            return _automatic(problem.on(rows), summary, loss, len(problem.sample) / len(summary.sample))
+            return _automatic(problem, summary, loss)
+        if not problem.streamed:
+            problem = problem.on(merge_copies(summary.sample, loss.continuous))
         if isinstance(loss, SquaredError) and name == "plugin":
-            return _plugin(problem.on(rows), summary, loss)
-        selection = _cross_validated(problem.on(rows), summary, loss)
+            return _plugin(problem, summary, loss)
+        selection = _cross_validated(problem, summary, loss)
     if selection.fallback:
         warnings.warn(f"bandwidth='cv': {selection.fallback}.", SelectionWarning, stacklevel=6)
     return selection
@@ -102,18 +102,18 @@ def _cross_validated(problem: Problem, summary: Summary, loss: Loss) -> Selectio
     return replace(selection, fallback=reason)
 
 
-def _automatic(problem: Problem, summary: Summary, loss: Loss, streamed: float) -> Selection:
-    """``streamed`` is the number of rows that each of the summary's stands for."""
-    rows = problem.sample.plain
-    size = affordable_rows(problem, (20 + 15 * _space(problem, summary).size) * loss.cost)
-    if size >= len(rows) and streamed == 1:
-        return _cross_validated(problem, summary, loss)
-    part = replace(problem, sample=problem.sample.like(subsample(rows, size)))
+def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
+    rows = merge_copies(summary.sample, loss.continuous)
+    size = affordable_rows(problem, (20 + 15 * parameter_count(problem.form, problem.columns)) * loss.cost)
+    part = problem.on(subsample(rows, size))
     selection = _cross_validated(part, summary, loss)
+    if len(part.sample) == len(rows) and not problem.streamed:
+        return selection
     # The variance grows with the columns that are not smoothed away, and only those narrow.
     active = column_widths(selection.bandwidth) < _flat_from(problem, summary)
     dimension = problem.dimension if problem.form == "scalar" else int(active.sum())
-    factor = shrinkage(part.sample.effective_size, rows.effective_size * streamed, dimension)
+    whole = rows.effective_size * problem.sample.effective_size / summary.sample.effective_size
+    factor = shrinkage(part.sample.effective_size, whole, dimension)
     return carried_over(selection, np.where(active, factor, 1.0), _floors(problem, summary), len(part.sample))
 
 
@@ -123,13 +123,14 @@ def _plugin(problem: Problem, summary: Summary, loss: SquaredError) -> Selection
     That h minimises the error weighted by the squared density g² of X. ``S = ∫ σ² g`` is the mean squared
     leave-one-out residual, and ``B = ∫ (g ∂r/∂p / p)²`` comes from the change of the fit with a wider pilot p.
     """
-    gaussian, sample = replace(problem, kernel=GAUSSIAN, p=2.0), problem.sample
+    gaussian, sample = problem.with_gaussian(), problem.sample
     n, d, rtol = sample.effective_size, problem.columns, search_rtol(problem)
     unit = shaped(problem, summary.inner.deviations, summary.inner)
     widths, floors = column_widths(unit), _floors(problem, summary)
+    highest = min(4.0, (gaussian.widest / widths).max())
     lowest = max(1e-3 * normal_factor(n, d), (floors / widths).min())
     ones = np.ones(1)
-    line = Space("scalar", normal_factor(n, d) * ones, lowest * ones, WIDEST_DEVIATIONS * ones)
+    line = Space("scalar", normal_factor(n, d) * ones, lowest * ones, highest * ones)
 
     def noise(sizes: list[float]) -> np.ndarray:
         return loss.scores(sample, [gaussian.window(scale_bandwidth(unit, size)) for size in sizes], rtol)
@@ -142,7 +143,10 @@ def _plugin(problem: Problem, summary: Summary, loss: SquaredError) -> Selection
             pilot = size * n ** (2 / ((d + 4) * (d + 6)))
             variance = math.log(max(d * noise([size])[0] / n, 1e-300)) - d / 2 * math.log(4 * math.pi)
             proposed = (variance - _log_bias(gaussian, loss, unit, pilot, rtol)) / (d + 4) - math.log(size)
-            before, size = size, float(np.clip(size * math.exp(np.clip(proposed, -0.5, 0.5)), lowest, 4))
+            before, size = (
+                size,
+                float(np.clip(size * math.exp(np.clip(proposed, -0.5, 0.5)), lowest, max(lowest, highest))),
+            )
             if abs(math.log(size / before)) < SETTLED:
                 break
     return Selection.by_rule(capped(problem, scale_bandwidth(unit, size * problem.kernel_width), floors), "plugin")
