@@ -56,7 +56,8 @@ class Case:
         assert error <= self.rtol, f"{label}: an error of {error:.1e}"
         note = ""
         if self.backend == "cuda":
-            note = f"{1e3 * timed(lambda: self.call(*self.on_host), 'cuda', budget=0.05, warm=False)[0]:,.1f} ms from NumPy"
+            from_host, _ = timed(lambda: self.call(*self.on_host), "cuda", budget=0.05, warm=False)
+            note = f"{1e3 * from_host:,.1f} ms from NumPy"
         return Row(label, seconds, peer, peer_seconds, target, error, note)
 
     def beside_keops(self, label, target):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from gpukde.backends.host.threads import run_all
 from gpukde.backends.values import CELL, Frame, Points
@@ -121,12 +122,12 @@ def spread(points: Points, columns: Sequence[int], frame: Frame) -> np.ndarray:
         rows, corners = groups.rows[batch], groups.corners[batch]
         windows = groups.windows(rows)
         trailing = _trailing(windows).transpose(0, 2, 1)
-        patches = np.stack([(windows[0] * amount.take(rows)[:, None]) @ trailing for amount in amounts])
-        starts = np.flatnonzero(np.diff(corners, prepend=-1))
-        if len(starts) < len(corners):
-            members = (corners[starts, None] == corners).astype(np.float64)
-            patches = members @ patches.reshape(len(amounts), len(corners), -1)
-        return corners[starts], patches.reshape(len(amounts), len(starts), *footprint_shape)
+        bounds = np.flatnonzero(np.diff(corners, prepend=-1, append=-1))
+        by_cell = csr_array((np.ones(len(corners)), np.arange(len(corners)), bounds))
+        patches = np.empty((len(amounts), len(bounds) - 1, frame.footprint**d))
+        for patch, amount in zip(patches, amounts, strict=True):
+            patch[:] = by_cell @ ((windows[0] * amount.take(rows)[:, None]) @ trailing).reshape(len(rows), -1)
+        return corners[bounds[:-1]], patches.reshape(len(amounts), -1, *footprint_shape)
 
     def combine(result: tuple[np.ndarray, np.ndarray]) -> None:
         cells, patches = np.unravel_index(result[0], groups.cell_shape), result[1]

@@ -1,12 +1,13 @@
 """Kernel sums in cache-sized blocks of (points, queries)."""
 
-import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
-from gpukde.backends.host.distance import differences, fold, norm
+from gpukde.backends.host.blocks import Geometry
+from gpukde.backends.host.terms import TermSums
 from gpukde.backends.host.threads import run_all, thread_count
 from gpukde.backends.host.tree import Tree, split_evenly, split_in_space
 from gpukde.backends.values import Queries, Request, Sums
@@ -15,261 +16,243 @@ from gpukde.kernels import Power
 BLOCK_BYTES = 2**19
 # exp is slow where it underflows, so exponents stop here. The error estimate counts what that adds.
 LEAST_EXPONENT: dict[type, float] = {np.float32: -80.0, np.float64: -700.0}
+# Up to this dimension the plain formula costs no more than the ways around it.
+FEW_DIMS = 3
 
 
 def block_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequence[float], careful: bool) -> list[Sums]:
     """Return the sums at each stretch of the window: with error estimates, or else ``careful`` and exact."""
-    m, d = queries.coordinates.shape
-    size = 64 if careful and d <= 4 and tree.ordered else 256
-    if m * len(tree.points) > 2**18:
+    (m, d), n = queries.coordinates.shape, len(tree.points)
+    size = 64 if careful and d <= FEW_DIMS and tree.ordered else min(max(256, 2**18 // n), 4096)
+    if m * n > 2**18:
         size = min(size, -(-m // thread_count()))
-    spatial = tree.ordered or not careful
-    tiles = split_in_space(queries.coordinates, request.window.bandwidth, size) if spatial else split_evenly(m, size)
+    tiles = (
+        split_in_space(queries.coordinates, request.window.bandwidth, size) if tree.ordered else split_evenly(m, size)
+    )
     results = [
         Sums(np.empty(m), np.empty((len(request.terms), m)), None if careful else np.empty(m)) for _ in stretches
     ]
+    kind = _CarefulTile if careful else _FastTile
 
     def work(rows: np.ndarray) -> None:
-        rows = rows[rows < m]
-        if len(rows):
-            for result, part in zip(
-                results, _Tile(tree, queries.take(rows), request, stretches, careful).sums(), strict=True
-            ):
+        if len(rows := rows[rows < m]):
+            for result, part in zip(results, kind(tree, queries.take(rows), request, stretches).sums(), strict=True):
                 result.put(rows, part)
 
     run_all(work, list(tiles))
     return results
 
 
-class _Tile:
-    """The running sums of a tile of queries.
+class _Tile(ABC):
+    """The running sums of a tile of queries, over the leaves that can matter to it.
 
-    Squared Euclidean distances come from one matrix product, ``|q|² + |x|² − 2 q·x`` about the tile's centre, in the
-    narrowest type whose cancellation the tolerance can bear. Where none can, they come from the plain formula.
+    ``product_type`` is the type in which a matrix product gives the distances, or None if none can.
     """
 
-    def __init__(
-        self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float], careful: bool
-    ) -> None:
+    product_type: type | None
+    weight_type: type = np.float64
+    weights_in_kernel = False
+
+    def __init__(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> None:
         self.tree, self.queries, self.request, self.stretches = tree, queries, request, stretches
-        self.window = window = request.window
-        self.q = np.ascontiguousarray(queries.coordinates.T)
-        self.low, self.high = self.q.min(axis=1, keepdims=True), self.q.max(axis=1, keepdims=True)
-        self.centre = self.low / 2 + self.high / 2
-        self.centred = (self.q - self.centre) / window.bandwidth[:, None]
-        self.offsets = np.sqrt(np.einsum("km,km->m", self.centred, self.centred))
-        self.radii = 1.0 if queries.radii is None else queries.radii
-        self.dtype, self.by_product = self._arithmetic(careful)
-        self.shifted = not window.profile.compact and self.dtype is np.float64
-        shape = (len(stretches), len(queries))
-        self.log_scale = np.full(shape, -np.inf if self.shifted else 0.0)
-        self.scaled = np.zeros((len(stretches), len(request.terms), len(queries)))
+        self.window, self.profile = request.window, request.window.profile
+        self.geometry = Geometry(queries, self.window)
+        self.terms = TermSums(request, queries, self.geometry)
+        self.parts = [Sums(np.zeros(len(queries)), np.zeros((len(request.terms), len(queries)))) for _ in stretches]
         self.visited_weight = 0.0
-        self.careful = careful
 
-    def _arithmetic(self, careful: bool) -> tuple[type, bool]:
-        profile, rtol = self.window.profile, self.request.rtol
-        if self.window.p != 2 or profile.has_step or self.queries.radii is not None or self.request.has_slopes:
-            return np.float64, False
-        if careful and (profile.compact or len(self.q) <= 4):
-            return np.float64, False
-        typical = np.partition(self.offsets, len(self.offsets) * 3 // 4)[len(self.offsets) * 3 // 4]
-        radius = 1.0 if profile.compact else 2.5 + math.sqrt(len(self.q)) / 2
-        if careful:
-            # No check follows, so allow for the farthest point there is.
-            span = np.maximum(self.tree.points.high - self.centre[:, 0], self.centre[:, 0] - self.tree.points.low)
-            typical, radius = self.offsets.max(), float(np.linalg.norm(span / self.window.bandwidth))
-        single = self.request.single and not careful and not profile.compact
-        for dtype in (np.float32, np.float64) if single else (np.float64,):
-            if (
-                self._cancellation(dtype, typical, radius, min(self.stretches)) * (30 if profile.compact else 1)
-                < 0.6 * rtol
-            ):
-                return dtype, True
-        return np.float64, False
-
-    def _cancellation(
-        self, dtype: type, offset: np.ndarray | float, radius: np.ndarray | float, stretch: float
-    ) -> np.ndarray:
-        """Return the error of a weight computed by the matrix product, for pairs at about ``radius``."""
-        error = np.finfo(dtype).eps / 4 * (2 * offset / stretch + radius) ** 2 * math.sqrt(0.8 + len(self.q) / 16)
-        profile = self.window.profile
-        if isinstance(profile, Power) and profile.inner == 2:
-            return 4 * profile.outer * error
-        # A profile with a tip magnifies the error of a squared distance near zero.
-        return np.sqrt(4 * error) if profile.compact else error
+    @abstractmethod
+    def _kernels(
+        self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray
+    ) -> list[np.ndarray]:
+        """Return the block's weights at each stretch."""
 
     def sums(self) -> list[Sums]:
-        loose = len(self.q) <= 4 and self.offsets.max() > (1.0 if self.window.profile.compact else 3.0) * np.min(
-            self.radii
-        )
-        low, high = (self.q, self.q) if loose else (self.low, self.high)
+        geometry = self.geometry
+        scattered = len(geometry.q) <= 4 and geometry.offsets.max() > (1.0 if self.profile.compact else 3.0)
+        low, high = (geometry.q, geometry.q) if scattered else (geometry.low, geometry.high)
         for leaves in self.tree.near(low, high, self.window.bandwidth, self.window.p, self._reach):
             self._add(leaves)
-        self.log_scale[np.isinf(self.log_scale)] = 0.0
-        parts = [Sums(log_scale, scaled) for log_scale, scaled in zip(self.log_scale, self.scaled, strict=True)]
-        if not self.careful:
-            for part, stretch in zip(parts, self.stretches, strict=True):
-                part.error = self._error(part, stretch)
-        return parts
+        return self.parts
 
     def _reach(self) -> np.ndarray:
         """Return the distance past which all the points together weigh too little to matter."""
-        if self.window.profile.compact:
-            return np.broadcast_to(self.radii, len(self.queries))
-        log_known = np.log(self.scaled[:, 0]) + self.log_scale
+        if self.profile.compact:
+            return np.broadcast_to(self.geometry.radii, len(self.queries))
+        log_known = np.array([part.log_total(np) for part in self.parts])
         if self.queries.log_floor is not None:
             log_known = np.maximum(log_known, self.queries.log_floor)
         exponent = np.maximum(math.log(self.tree.points.total_weight / self.request.skip_share) - log_known, 0)
-        if not self.shifted and self.visited_weight:
-            exponent = np.minimum(exponent, -LEAST_EXPONENT[np.float32])
-        return (np.sqrt(2 * exponent) * np.array(self.stretches)[:, None]).max(axis=0) * self.radii
-
-    def _error(self, part: Sums, stretch: float) -> np.ndarray:
-        if not self.by_product:
-            # The plain formula is exact, but a stretched window's edge is rounded.
-            rounded_edge = self.window.profile.compact and stretch != 1
-            return np.full(len(self.queries), 1e-15 * self.visited_weight * rounded_edge)
-        if self.window.profile.compact:
-            return self.visited_weight * self._cancellation(self.dtype, self.offsets, 1.0, stretch)
-        # By Jensen's inequality the weighted mean of the exponents is at most log(weight / total).
-        radius = np.sqrt(2 * np.clip(np.log(self.visited_weight) - part.log_total(np), 0, 1e100))
-        rounding = self._cancellation(self.dtype, self.offsets, radius, stretch) + 10 * np.finfo(self.dtype).eps
-        floor = 0.0 if self.shifted else len(self.tree.points) * math.exp(LEAST_EXPONENT[np.float32])
-        # Past a percent the total is no guide to its own error.
-        reliable = self._cancellation(self.dtype, self.offsets, 12.0, stretch) < 0.01
-        return np.where(reliable, np.nan_to_num(part.total * (rounding + self.request.skip_share)) + floor, np.inf)
+        if self.visited_weight and not self.weights_in_kernel:
+            exponent = np.minimum(exponent, -LEAST_EXPONENT[self.weight_type])
+        return (np.sqrt(2 * exponent) * np.array(self.stretches)[:, None]).max(axis=0) * self.geometry.radii
 
     def _add(self, leaves: np.ndarray) -> None:
-        tree, size = self.tree, self.tree.rows.shape[1]
-        x = tree.coordinates.take(leaves, axis=1).reshape(len(self.q), -1)
-        weights, values = tree.weights.take(leaves, axis=0), tree.values.take(leaves, axis=0)
+        tree, size, d = self.tree, self.tree.rows.shape[1], len(self.geometry.q)
+        x = tree.coordinates.take(leaves, axis=1).reshape(d, -1)
+        weights, columns = tree.weights.take(leaves, axis=0), tree.values.take(leaves, axis=0)
         self.visited_weight += float(weights.sum())
-        columns = values if self.shifted else (values * weights[:, None]).astype(self.dtype, copy=False)
-        log_weights = tree.log_weights.take(leaves, axis=0).reshape(-1, 1) if self.shifted else None
-        factors = self._factors(x) if self.by_product else None
-        excluded = self._excluded(leaves)
-        arrays = 1 if self.by_product and not self.request.order else 2 + min(len(self.q), 6) * bool(self.request.order)
-        step = max(1, BLOCK_BYTES // (np.dtype(self.dtype).itemsize * len(self.queries) * size * arrays))
-        step = max(step, min(len(self.q) // 16, 8))
+        if self.weights_in_kernel:
+            weights = tree.log_weights.take(leaves, axis=0)
+        else:
+            columns = (columns * weights[:, None]).astype(self.weight_type, copy=False)
+        prepared = self.geometry.factors(x, self.product_type) if self.product_type else self.geometry.centring(x)
+        points, queries = self._left_out(leaves)
+        item = np.dtype(self.product_type or np.float64).itemsize * (
+            2 if self.request.order or not self.product_type else 1
+        )
+        step = max(BLOCK_BYTES // (item * len(self.queries) * size), min(d // 16, 8), 1)
         for start in range(0, len(leaves), step):
-            span = slice(start * size, (start + step) * size)
-            measure = self._measure(x[:, span], None if factors is None else factors[:, span])
-            if excluded is not None:
-                here = (excluded[0] >= span.start) & (excluded[0] < span.stop)
-                measure[excluded[0][here] - span.start, excluded[1][here]] = (
-                    np.inf if self.window.profile.compact else -np.inf
-                )
-            for b, stretch in enumerate(self.stretches):
-                last = b == len(self.stretches) - 1 and not self.request.has_slopes
-                kernel = self._kernel(
-                    b, measure if last else measure.copy(), None if log_weights is None else log_weights[span]
-                )
-                self._reduce(b, kernel, measure, x[:, span], columns[start : start + step], stretch)
+            some, span = slice(start, start + step), slice(start * size, (start + step) * size)
+            left_out = points, queries
+            if len(points):
+                here = (points >= span.start) & (points < span.stop)
+                left_out = points[here] - span.start, queries[here]
+            kernels = self._kernels(x[:, span], prepared[:, span], left_out, weights[some])
+            for part, kernel, stretch in zip(self.parts, kernels, self.stretches, strict=True):
+                self.terms.add(part.scaled, kernel, x[:, span], columns[some], stretch, left_out)
 
-    @functools.cached_property
-    def _query_factors(self) -> np.ndarray:
-        """The right side of a product that gives −r²/2 for the Gaussian and r² otherwise."""
-        rows = np.vstack([self.centred, np.full(len(self.queries), -0.5), -0.5 * self.offsets**2])
-        return (-2 * rows if self.window.profile.compact else rows).astype(self.dtype)
-
-    def _factors(self, x: np.ndarray) -> np.ndarray:
-        centred = x - self.centre
-        centred /= self.window.bandwidth[:, None]
-        limit = 1e15 if self.dtype is np.float32 else 1e150
-        np.clip(centred, -limit, limit, out=centred)
-        factors: np.ndarray = np.empty((len(x) + 2, x.shape[1]), self.dtype)
-        factors[:-2], factors[-2], factors[-1] = centred, np.einsum("kn,kn->n", centred, centred), 1
-        return factors
-
-    def _excluded(self, leaves: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    def _left_out(self, leaves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the (point, query) positions of the left-out pairs among these leaves."""
         if self.queries.exclude is None:
-            return None
+            return leaves[:0], leaves[:0]
         leaf, offset = np.divmod(self.tree.positions[self.queries.exclude], self.tree.rows.shape[1])
         slot, query = np.nonzero(leaves[:, None] == leaf)
-        return (slot * self.tree.rows.shape[1] + offset[query], query) if len(slot) else None
+        return slot * self.tree.rows.shape[1] + offset[query], query
 
-    def _measure(self, x: np.ndarray, factors: np.ndarray | None) -> np.ndarray:
-        """Return −r²/2 for the Gaussian; for compact kernels r² from a product and r from the plain formula."""
-        if factors is not None:
-            return factors.T @ self._query_factors
-        divisors, radius = self.window.divisors_and_radius()
-        components = differences(x, self.q, divisors)
-        if self.window.profile.compact:
-            r = norm(components, self.window.p)
-            r /= radius * self.radii
-            return r
-        squares = fold(components, 2) if self.window.p == 2 else norm(components, self.window.p) ** 2
-        squares *= -0.5 / (radius * self.radii) ** 2
-        return squares
+    def _exponents(self, prepared: np.ndarray) -> np.ndarray:
+        return self.geometry.by_product(prepared) if self.product_type else self.geometry.by_scipy(prepared)
 
-    def _kernel(self, b: int, measure: np.ndarray, log_weights: np.ndarray | None) -> np.ndarray:
-        profile, stretch = self.window.profile, self.stretches[b]
-        if stretch != 1:
-            measure *= stretch ** (-1 if profile.compact and not self.by_product else -2)
-        if profile.compact:
-            if not self.by_product:
-                return profile(measure)
-            if not (isinstance(profile, Power) and profile.inner == 2):
-                return profile(np.sqrt(np.abs(measure, out=measure), out=measure))
-            np.maximum(np.subtract(1, measure, out=measure), 0, out=measure)
-            return measure if profile.outer == 1 else measure**profile.outer
-        if log_weights is not None:
-            measure += log_weights
-            top = np.maximum(self.log_scale[b], measure.max(axis=0))
-            shift = np.where(np.isinf(top), 0.0, top)
-            self.scaled[b] *= np.exp(self.log_scale[b] - shift)
-            self.log_scale[b] = top
-            measure -= shift
-        np.maximum(measure, self.dtype(LEAST_EXPONENT[self.dtype]), out=measure)
-        np.exp(measure, out=measure)
-        if log_weights is not None:
-            measure[:, np.isinf(top)] = 0.0
-        return measure
+    def _exponent_error(self, offsets: np.ndarray, distance: np.ndarray | float) -> np.ndarray:
+        if self.product_type:
+            return self.geometry.product_error(self.product_type, offsets, distance)
+        return self.geometry.scipy_error(offsets, distance)
 
-    def _reduce(
-        self, b: int, kernel: np.ndarray, measure: np.ndarray, x: np.ndarray, columns: np.ndarray, stretch: float
-    ) -> None:
-        """Add the block to the sums. Each leaf is summed alone and added in float64, so rounding does not pile up."""
-        products: dict[tuple[int | None, tuple[int, ...]], np.ndarray] = {(None, ()): kernel}
-        u: list[np.ndarray] = []
-        if self.request.order:
-            origins = self.q if self.queries.origins is None else self.queries.origins.T
-            lengths = stretch * self.radii
-            u = [
-                (part / lengths).astype(self.dtype, copy=False)
-                for part in differences(x, origins, self.window.bandwidth)
-            ]
+    def _decided(self, x: np.ndarray, doubtful: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the weights, with those of the doubtful pairs taken by the plain formula."""
+        positions = np.flatnonzero(doubtful)
+        if len(positions) > doubtful.size / 6:
+            return self.profile(self.geometry.distances(x))
+        if len(positions):
+            weights.ravel()[positions] = self.profile(
+                self.geometry.pair_distances(x, *np.divmod(positions, len(self.queries)))
+            )
+        return weights
 
-        for (slope, axes), (terms, values) in self._term_groups.items():
-            if (slope, ()) not in products:
-                products[slope, ()] = self._slope(kernel, measure, u, slope)
-            weight = products[slope, ()]
-            for count, axis in enumerate(axes, 1):
-                known = products.get((slope, axes[:count]))
-                weight = weight * u[axis] if known is None else known
-                if count < self.request.order:
-                    products[slope, axes[:count]] = weight
-            chosen = columns if values is None else columns[:, values]
-            by_leaf = chosen @ weight.reshape(len(columns), -1, len(self.queries))
-            self.scaled[b, terms] += by_leaf.sum(axis=0, dtype=np.float64)
 
-    @functools.cached_property
-    def _term_groups(self) -> dict[tuple[int | None, tuple[int, ...]], tuple[list[int], list[int] | None]]:
-        """The terms that share a weight, and their value columns (None for all)."""
-        groups: dict[tuple[int | None, tuple[int, ...]], list[int]] = {}
-        for index, term in enumerate(self.request.terms):
-            groups.setdefault((term.slope, term.axes), []).append(index)
-        every = list(range(self.tree.values.shape[1]))
-        chosen = {key: [self.request.terms[index].value for index in terms] for key, terms in groups.items()}
-        return {key: (terms, None if chosen[key] == every else chosen[key]) for key, terms in groups.items()}
+class _FastTile(_Tile):
+    """Weights on a linear scale, in float32 where the tolerance allows, with an error estimate for each query."""
 
-    def _slope(self, kernel: np.ndarray, measure: np.ndarray, u: list[np.ndarray], axis: int | None) -> np.ndarray:
-        """Return ``−K′(r) ∂r/∂u``, the weight's derivative with respect to the query."""
-        assert axis is not None
-        profile, p = self.window.profile, self.window.p
-        r = norm((part.copy() for part in u), p)
-        descent = profile.descent(measure) if isinstance(profile, Power) else kernel * r
-        share = np.abs(u[axis]) / np.where(r > 0, r, 1)
-        return descent * np.sign(u[axis]) * (share == 1 if p == math.inf else share ** (p - 1))
+    def __init__(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> None:
+        super().__init__(tree, queries, request, stretches)
+        single = request.single and not self.profile.compact
+        self.weight_type = np.float32 if single else np.float64
+        offsets = self.geometry.offsets
+        typical = np.partition(offsets, len(offsets) * 7 // 8)[len(offsets) * 7 // 8] / min(stretches)
+        distance = 1.0 if self.profile.compact else 2.5 + math.sqrt(len(self.geometry.q)) / 2
+        for self.product_type in [np.float32] * single + [np.float64, None] if self.window.p == 2 else [None]:
+            if self._weight_error(typical, distance) * (30 if self.profile.compact else 1) < 0.6 * request.rtol:
+                break
+
+    def _weight_error(self, offsets: np.ndarray, distance: np.ndarray | float) -> np.ndarray:
+        error = self._exponent_error(offsets, distance)
+        if isinstance(self.profile, Power) and self.profile.inner == 2:
+            return 2 * max(self.profile.outer, 1) * error
+        # A profile with a tip magnifies the error of a squared distance near zero.
+        return 20 * (np.sqrt(error) if self.product_type else error) if self.profile.compact else error
+
+    def sums(self) -> list[Sums]:
+        for part, stretch in zip(super().sums(), self.stretches, strict=True):
+            offsets = self.geometry.offsets / stretch
+            if self.profile.compact:
+                error = 0.0 if self.profile.has_step else self._weight_error(offsets, 1 / stretch)
+                part.error = np.full(len(offsets), self.visited_weight) * error
+                continue
+            # By Jensen's inequality the weighted mean of the exponents is at most log(weight / total).
+            exponent = np.nan_to_num(np.clip(np.log(self.visited_weight) - part.log_total(np), 0, 700))
+            rounding = self._weight_error(offsets, np.sqrt(2 * exponent))
+            rounding += np.finfo(self.weight_type).eps * (8 + exponent / 2) + self.request.skip_share
+            floor = len(self.tree.points) * math.exp(LEAST_EXPONENT[self.weight_type])
+            # Past a percent the total is no guide to its own error.
+            part.error = np.where(self._weight_error(offsets, 12.0) < 0.01, part.total * rounding + floor, np.inf)
+        return self.parts
+
+    def _kernels(
+        self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray
+    ) -> list[np.ndarray]:
+        exponents = self._exponents(prepared)
+        kernels = []
+        for stretch in self.stretches:
+            stretched = exponents * stretch**-2 if len(self.stretches) > 1 or stretch != 1 else exponents
+            kernels.append(self._compact(x, stretched) if self.profile.compact else self._gaussian(stretched))
+            if len(left_out[0]):
+                kernels[-1][left_out] = 0
+        return kernels
+
+    def _gaussian(self, exponents: np.ndarray) -> np.ndarray:
+        exponents = exponents.astype(self.weight_type, copy=False)
+        return np.exp(_at_least(exponents, LEAST_EXPONENT[self.weight_type]), out=exponents)
+
+    def _compact(self, x: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+        exponents *= 2
+        if not (isinstance(self.profile, Power) and self.profile.inner == 2):
+            return self.profile(np.sqrt(np.abs(exponents, out=exponents), out=exponents))
+        base = np.add(exponents, 1, out=exponents)
+        if self.profile.has_step:
+            inside = (base > 0).astype(np.float64)
+            band = 4 * self._exponent_error(self.geometry.offsets, 1.0) + 1e-14
+            return self._decided(x, ~(np.abs(base, out=base) > band), inside)
+        _at_least(base, 0.0)
+        return base if self.profile.outer == 1 else base**self.profile.outer
+
+
+class _CarefulTile(_Tile):
+    """Weights in float64, the Gaussian's relative to the largest so far, so that nothing underflows."""
+
+    def __init__(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> None:
+        super().__init__(tree, queries, request, stretches)
+        geometry, points = self.geometry, tree.points
+        self.weights_in_kernel = not self.profile.compact
+        self.product_type = np.float64 if self.window.p == 2 else None
+        self.by_formula = len(geometry.q) <= FEW_DIMS
+        if self.weights_in_kernel:
+            self.parts[0].log_scale[:] = -np.inf
+        if self.weights_in_kernel and not self.by_formula:
+            # No check follows, so allow for the farthest point there is.
+            corners = geometry.centring(np.stack([points.low, points.high], axis=1))
+            farthest = np.linalg.norm(np.abs(corners).max(axis=1), self.window.p) / geometry.radii.min()
+            self.by_formula = not self._exponent_error(geometry.offsets.max(), farthest) < request.rtol / 2
+
+    def sums(self) -> list[Sums]:
+        [part] = super().sums()
+        part.log_scale[np.isinf(part.log_scale)] = 0.0
+        return [part]
+
+    def _kernels(
+        self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray
+    ) -> list[np.ndarray]:
+        if self.profile.compact:
+            if self.by_formula:
+                kernel = self.profile(self.geometry.distances(x))
+            else:
+                exponents, band = self._exponents(prepared), 2 * self._exponent_error(self.geometry.offsets, 1.0)
+                kernel = self._decided(x, ~(exponents < -0.5 - 1e-14 - band), np.zeros_like(exponents))
+            kernel[left_out] = 0
+            return [kernel]
+        [part] = self.parts
+        exponents = self.geometry.by_formula(x) if self.by_formula else self._exponents(prepared)
+        exponents += log_weights.reshape(-1, 1)
+        exponents[left_out] = -np.inf
+        top = np.maximum(part.log_scale, exponents.max(axis=0))
+        shift = np.where(np.isinf(top), 0.0, top)
+        part.scaled *= np.exp(part.log_scale - shift)
+        part.log_scale = top
+        exponents -= shift
+        kernel = np.exp(_at_least(exponents, LEAST_EXPONENT[np.float64]), out=exponents)
+        kernel[:, np.isinf(top)] = 0.0
+        return [kernel]
+
+
+def _at_least(block: np.ndarray, least: float) -> np.ndarray:
+    """NumPy vectorises ``clip`` against a scalar, but not ``maximum``."""
+    return block.clip(least, np.inf, out=block)
