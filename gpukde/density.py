@@ -1,26 +1,30 @@
 """Kernel density estimation."""
 
 import math
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import DensityMixin
 
-from gpukde.bandwidth import Nearest, column_widths
+from gpukde.bandwidth import column_widths
 from gpukde.base import weighted_sample
+from gpukde.confined import ConfinedEstimator
+from gpukde.distribution import Distribution
 from gpukde.grid import Grid
-from gpukde.inputs import read_weights
+from gpukde.inputs import read_table, read_weights
 from gpukde.metrics import norm_exponent
 from gpukde.selection import select_density
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores, log_volume
-from gpukde.smoother import KernelEstimator
-from gpukde.sums import Array, Queries, Sums
+from gpukde.sums import Array, Queries, Sample, Sums
+from gpukde.sums.folded import Folded
 
 LOG_SMALLEST_DENSITY = math.log(1e-300)
+LOG2_LEVEL_DRAWS = 16
 CRITERIA = {"lscv": least_squares_scores, "mlcv": likelihood_scores}
 
 
-class KernelDensity(DensityMixin, KernelEstimator):
+class KernelDensity(DensityMixin, ConfinedEstimator):
     """The density ``f(x) = Σ w_i K(‖x − X_i‖ / h) / (Σw h^d c)``, where c gives the kernel unit mass.
 
     Parameters
@@ -31,6 +35,10 @@ class KernelDensity(DensityMixin, KernelEstimator):
     metric : "euclidean", "manhattan", "chebyshev" or `Minkowski`
     bandwidth_form : "scalar", "diagonal" or "full"
         What a selector chooses.
+    bounds : one ``(low, high)`` or None for each column, with None for an open end
+        The density is zero beyond a bound, and the mass that would lie there is reflected back.
+    periods : one number or None for each column
+        The density repeats, and has unit mass over one period.
     rtol : float
         The relative error allowed in each density, down to 1e-12.
     backend : "auto", "cuda" or "numpy"
@@ -43,6 +51,8 @@ class KernelDensity(DensityMixin, KernelEstimator):
         kernel: str = "gaussian",
         metric: Any = "euclidean",
         bandwidth_form: str = "diagonal",
+        bounds: Any = None,
+        periods: Any = None,
         rtol: float = 1e-5,
         backend: str = "auto",
     ) -> None:
@@ -50,16 +60,19 @@ class KernelDensity(DensityMixin, KernelEstimator):
         self.kernel = kernel
         self.metric = metric
         self.bandwidth_form = bandwidth_form
+        self.bounds = bounds
+        self.periods = periods
         self.rtol = rtol
         self.backend = backend
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), and choose the bandwidth if a selector is named. ``y`` is ignored."""
         self._read_settings()
-        if isinstance(self.bandwidth, Nearest):
-            raise ValueError("The bandwidth Nearest(k) gives no density: its estimate does not integrate to one.")
         p = norm_exponent(self.metric)
-        sample, _ = weighted_sample(*self._read_rows(X, sample_weight))
+        rows = self._read_rows(X, sample_weight)
+        wrap = self._read_domain(*rows, self.bounds)
+        plain, _ = weighted_sample(*rows)
+        sample = wrap(plain) if wrap else plain
         self._fit_bandwidth(sample, p, select_density)
         self._sample = sample
         return self
@@ -87,7 +100,7 @@ class KernelDensity(DensityMixin, KernelEstimator):
     def pdf_grid(self, grid: Any = None) -> Grid:
         """Return the density on a grid: a number of nodes along each axis, or a list of increasing axes."""
         window = self._window
-        axes = self._read_axes(grid, 1, column_widths(window.bandwidth) * (1 if window.profile.compact else 4))
+        axes = self._axes_within(grid, 1, column_widths(window.bandwidth) * (1 if window.profile.compact else 4))
         return self._grid(
             axes, self._density(self._sample.grid_sums(axes, window, self._rtol, log_floor=self._log_floor))
         )
@@ -98,6 +111,53 @@ class KernelDensity(DensityMixin, KernelEstimator):
             raise ValueError(f"criterion must be one of {list(CRITERIA)}, got {criterion!r}.")
         windows = self._read_windows(bandwidths)
         return CRITERIA[criterion](self._sample, windows, self._rtol)
+
+    def cdf(self, X: Any) -> Any:
+        """Return the probability of lying at or below each row of X in every column, within ``rtol``.
+
+        Several columns need the Euclidean Gaussian with no matrix. A period's mass counts from where it starts.
+        """
+        points = self._read_queries(X)
+        return self._export(self._distribution("cdf").cdf(points, self._rtol), X)
+
+    def ppf(self, q: Any) -> Any:
+        """Return the quantiles at the probabilities q, (m,), of a density in one column."""
+        distribution = self._distribution("ppf")
+        if self.n_features_in_ > 1:
+            raise ValueError(f"ppf needs a density in one column, and this one has {self.n_features_in_}.")
+        return self._export(distribution.ppf(self._read_shares(q, "q"), self._rtol), q)
+
+    def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
+        """Return (n_samples, d) independent draws. ``random_state`` is a seed or a NumPy generator."""
+        distribution = self._distribution("sample")
+        if isinstance(n_samples, bool) or not isinstance(n_samples, Integral) or n_samples < 0:
+            raise ValueError(f"n_samples must be an integer, zero or more, got {n_samples!r}.")
+        return self._export(distribution.random(int(n_samples), np.random.default_rng(random_state)))
+
+    def level(self, mass: Any) -> Any:
+        """Return the greatest density t for which the region where ``f ≥ t`` holds this mass.
+
+        It is a quantile of f over evenly spread draws from f, so the mass is right to about 0.002, whatever ``rtol``.
+        One mass gives a float, and several a NumPy array.
+        """
+        distribution = self._distribution("level")
+        xp, masses = self._sample.xp, self._read_shares(mass, "mass")
+        logs = xp.sort(self._log_density(distribution.even(LOG2_LEVEL_DRAWS)))
+        ranks = xp.minimum((1 - masses) * len(logs), len(logs) - 1).astype(np.int64)
+        levels = self._sample.backend.to_host(xp.where(masses == 1, 0.0, xp.exp(logs[ranks])))
+        return levels if np.ndim(mass) else float(levels[0])
+
+    def _distribution(self, method: str) -> Distribution:
+        window, rows = self._window, self._sample.whole(f"KernelDensity.{method}")
+        rows = rows.inner if isinstance(rows, Folded) else rows
+        assert isinstance(rows, Sample)
+        return Distribution(rows, window, self._domain)
+
+    def _read_shares(self, shares: Any, name: str) -> Array:
+        table = read_table(shares, name, self._sample.backend, allow_empty=True)
+        if table.array.shape[1] > 1 or table.low[0] < 0 or table.high[0] > 1:
+            raise ValueError(f"{name} must be a number from 0 to 1, or a 1-D array of them.")
+        return table.array.ravel()
 
     @property
     def _log_normaliser(self) -> float:

@@ -1,23 +1,38 @@
 """Kernel regression."""
 
+from dataclasses import replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted
 
+from gpukde.bandwidth import whitening
+from gpukde.confined import ConfinedEstimator
 from gpukde.grid import Grid
+from gpukde.local_fit import MOST_PLANE_COLUMNS, LocalFit, LocalMean, LocalPlane, PlaneError, refuse_wide_planes
+from gpukde.places import AtPoints, OnGrid, Places
 from gpukde.responses import read_responses
 from gpukde.selection import Loss
-from gpukde.selection.criteria import SquaredError, value_terms
-from gpukde.sums import Array, Queries
+from gpukde.selection.criteria import SquaredError
+from gpukde.sums import Array
+from gpukde.sums.adaptive import with_radii
 from gpukde.supervised import SupervisedEstimator
+from gpukde.uncertainty import HIGHEST_SIMULTANEOUS_LEVEL, KeptNoise, confidence_band, with_errors
 
 
-class KernelRegression(MultiOutputMixin, RegressorMixin, SupervisedEstimator):
-    """The Nadaraya-Watson estimate ``r(x) = Σ w_i Y_i K(‖x − X_i‖ / h) / Σ w_i K(‖x − X_i‖ / h)`` of E(Y | X = x).
+class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, SupervisedEstimator):
+    """An estimate of E(Y | X = x): the mean, or the plane, fitted with weights ``w_i K(‖x − X_i‖ / h)``.
 
-    The parameters are those of `KernelDensity`. ``rtol`` bounds each prediction's error over the range of y.
+    The other parameters are those of `KernelDensity`. ``rtol`` bounds a local mean's error over the range of y.
+
+    Parameters
+    ----------
+    degree : 0 or 1
+        0 is the local mean (Nadaraya-Watson). 1 is local linear, which reproduces planes, edges included, and fades
+        to the local mean along directions in which the data fix no slope.
+    periods : one number or None for each column
+        The fit repeats, and rows near one end of a period count at the other.
     """
 
     def __init__(
@@ -27,6 +42,8 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, SupervisedEstimator):
         kernel: str = "gaussian",
         metric: Any = "euclidean",
         bandwidth_form: str = "diagonal",
+        degree: int = 0,
+        periods: Any = None,
         rtol: float = 1e-5,
         backend: str = "auto",
     ) -> None:
@@ -34,31 +51,81 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, SupervisedEstimator):
         self.kernel = kernel
         self.metric = metric
         self.bandwidth_form = bandwidth_form
+        self.degree = degree
+        self.periods = periods
         self.rtol = rtol
         self.backend = backend
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), with one response, (n,), or several, (n, C)."""
         self._read_settings()
+        if self.degree not in (0, 1):
+            raise ValueError(f"degree must be 0 (the local mean) or 1 (local linear), got {self.degree!r}.")
+        self._linear, self._noise = self.degree == 1, KeptNoise()
+        if self._linear:
+            self._require_coordinates("degree=1")
         backend, table, weights = self._read_rows(X, sample_weight)
         self._responses, values = read_responses(y, len(table.array), backend, weights, type(self).__name__)
-        self._fit_rows(backend, table, weights, values, self._loss)
+        self._fit_rows(backend, table, weights, values, self._loss, self._read_domain(backend, table, weights))
+        if self._linear:
+            self._check_planes()
         return self
 
-    def predict(self, X: Any) -> Any:
-        """Return the estimate at each row of X: NaN, with a warning, where a compact window holds no data."""
-        return self._export(self._restored(self._estimate(self._queries(X))), X)
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Return the estimate at each row of X: NaN, with a warning, where a compact window holds no data.
 
-    def predict_grid(self, grid: Any = None) -> Grid:
-        """Return the estimate on a grid: a number of nodes along each axis, or a list of increasing axes."""
-        window, terms = self._window, value_terms(len(self._responses.scale))
-        axes = self._read_axes(grid, len(terms))
-        return self._grid(axes, self._restored(self._sample.grid_sums(axes, window, self._rtol, terms).means()))
+        With ``return_std``, return it with its standard error, which leaves out the bias and a new row's own noise.
+        """
+        results = [self._export(part, X) for part in self._evaluate(AtPoints(self._queries(X)), return_std)]
+        return tuple(results) if return_std else results[0]
+
+    def predict_grid(self, grid: Any = None, return_std: bool = False) -> Any:
+        """Return `predict` as a `Grid`, or two. ``grid`` is a number of nodes along each axis, or a list of axes."""
+        terms = len(self._fit.terms)
+        axes = self._axes_within(grid, terms * (1 + self._linear + return_std))
+        grids: list[Grid] = [self._grid(axes, part) for part in self._evaluate(OnGrid(axes), return_std)]
+        return tuple(grids) if return_std else grids[0]
+
+    def gradient(self, X: Any) -> Any:
+        """Return the slope along each column at each row of X: (m, d), or (m, C, d) for a 2-D y.
+
+        At degree 0 it is the derivative of `predict`; at degree 1, the slope of the local plane.
+        """
+        fit, queries = self._fit, self._queries(X)
+        self._require_columns("gradient")
+        if not self._linear:
+            self._require_fixed_bandwidth("gradient at degree=0")
+        xp, queries = fit.sample.xp, with_radii(fit.sample, queries, fit.window)[1]
+        slopes = fit.slopes(AtPoints(queries)) / (1.0 if queries.radii is None else queries.radii)
+        self._note_empty(slopes[0])
+        slopes = (xp.asarray(whitening(fit.window.bandwidth)) @ slopes).transpose(2, 0, 1)
+        slopes = slopes * xp.asarray(self._responses.scale)[:, None]
+        return self._export(slopes[:, 0] if self._responses.flat else slopes, X)
+
+    def confidence_band(
+        self, X: Any, level: float = 0.95, simultaneous: bool = False, random_state: Any = 0
+    ) -> tuple[Any, Any]:
+        """Return ``(lower, upper)``, which cover E(Y | X = x) at each row of X with probability about ``level``.
+
+        A ``simultaneous`` band covers it at all the rows at once, by a multiplier bootstrap seeded by
+        ``random_state``. The band allows for the bias, so it is wider than the standard errors suggest.
+        """
+        fit, queries = self._whole_fit("confidence_band"), self._queries(X)
+        if not (isinstance(level, Real) and 0 < float(level) < 1):
+            raise ValueError(f"level must be a number between 0 and 1, such as 0.95, got {level!r}.")
+        if simultaneous and level > HIGHEST_SIMULTANEOUS_LEVEL:
+            raise ValueError(f"A simultaneous band's level is at most {HIGHEST_SIMULTANEOUS_LEVEL}, got {level!r}.")
+        rng = np.random.default_rng(random_state) if simultaneous else None
+        lower, upper = confidence_band(fit, self._noise.of(fit), queries, float(level), rng)
+        self._note_empty(lower)
+        return self._export(self._restored(lower), X), self._export(self._restored(upper), X)
 
     def loo_predict(self) -> Any:
         """Return the estimate at each training row from all the other rows."""
-        check_is_fitted(self)
-        return self._export(self._restored(self._at_own_rows(self._estimate)))
+        fit = self._fit
+        estimates = self._at_own_rows(lambda queries: fit.estimates(AtPoints(queries)))
+        self._note_empty(estimates)
+        return self._export(self._restored(estimates))
 
     def cv_scores(self, bandwidths: Any) -> np.ndarray:
         """Return the mean squared leave-one-out residual at each bandwidth, averaged over the responses."""
@@ -67,12 +134,33 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, SupervisedEstimator):
 
     @property
     def _loss(self) -> Loss:
-        return SquaredError(self._responses.scale)
+        return (PlaneError if self._linear else SquaredError)(self._responses.scale)
 
-    def _estimate(self, queries: Queries) -> Array:
-        return self._sample.sums(queries, self._window, self._rtol, value_terms(len(self._responses.scale))).means()
+    @property
+    def _fit(self) -> LocalFit:
+        window = self._window
+        return (LocalPlane if self._linear else LocalMean)(self._sample, window, self._rtol, len(self._responses.scale))
 
-    def _restored(self, values: Array) -> Array:
+    def _whole_fit(self, feature: str) -> LocalFit:
+        return replace(self._fit, sample=self._sample.whole(f"KernelRegression.{feature}"))
+
+    def _check_planes(self) -> None:
+        if (d := len(self._sample.points.low)) > MOST_PLANE_COLUMNS:
+            del self._sample
+            refuse_wide_planes(d)
+
+    def _evaluate(self, places: Places, return_std: bool) -> list[Array]:
+        if return_std:
+            fit = self._whole_fit("predict(return_std=True)")
+            estimates, *errors = with_errors(fit, self._noise.of(fit), places)
+        else:
+            estimates, errors = self._fit.estimates(places), []
+        self._note_empty(estimates)
+        return [self._restored(estimates), *(self._restored(part, centred=True) for part in errors)]
+
+    def _note_empty(self, values: Array) -> None:
         if self._window.profile.compact:
             self._warn_if_empty(self._sample.xp.isnan(values[0]))
-        return self._responses.restore(self._sample.xp, values)
+
+    def _restored(self, values: Array, centred: bool = False) -> Array:
+        return self._responses.restore(self._sample.xp, values, centred)

@@ -1,0 +1,57 @@
+"""What the estimators that take bounds or periods share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpukde.backends.protocol import Backend
+from gpukde.bandwidth import Nearest, Window, check_bandwidth
+from gpukde.domain import Domain, read_domain
+from gpukde.inputs import Table, describe_column
+from gpukde.kernels import GAUSSIAN
+from gpukde.smoother import KernelEstimator
+from gpukde.sums import Array, Sample, Summable
+from gpukde.sums.folded import Folded
+
+
+class ConfinedEstimator(KernelEstimator):
+    periods: Any
+    _domain: Domain | None
+
+    def _read_domain(
+        self, backend: Backend, table: Table, weights: Array | None, bounds: Any = None
+    ) -> Callable[[Sample], Summable] | None:
+        """Set ``_domain``, and return what folds a sample into it, if there is one."""
+        labels = [describe_column(k, self._names) for k in range(len(table.low))]
+        self._domain = domain = read_domain(bounds, self.periods, labels)
+        if domain is None:
+            return None
+        low, high = (table.low, table.high) if weights is None else backend.extent(table.array[weights > 0])
+        for k in np.flatnonzero(~domain.periodic & ((low < domain.low) | (high > domain.high))):
+            stray = low[k] if low[k] < domain.low[k] else high[k]
+            raise ValueError(
+                f"X has {float(stray)!r} in {labels[k]}, outside its bounds ({domain.low[k]:g}, {domain.high[k]:g}). "
+                "Widen the bounds or drop such rows."
+            )
+        if self.bandwidth_form == "full":
+            raise ValueError(f"{domain.settings} cannot be combined with bandwidth_form='full'. Use 'diagonal'.")
+        if not isinstance(self.bandwidth, str | Nearest):
+            domain.check_bandwidth(Window(GAUSSIAN, check_bandwidth(self.bandwidth, len(labels))).bandwidth)
+        self._domain = domain.around(low, high)
+        return partial(Folded, domain=self._domain)
+
+    def _read_windows(self, bandwidths: Any) -> list[Window]:
+        windows = super()._read_windows(bandwidths)
+        if self._domain is not None:
+            for window in windows:
+                self._domain.check_bandwidth(window.bandwidth)
+        return windows
+
+    def _axes_within(self, grid: Any, columns: int, margins: Any = 0.0) -> tuple[np.ndarray, ...]:
+        """Return a grid's axes. Those asked for by count stop at the bounds, and cover each period once."""
+        if (domain := self._domain) is None:
+            return self._read_axes(grid, columns, margins)
+        limits = list(zip(domain.low, domain.high, strict=True))
+        return self._read_axes(grid, columns, np.where(domain.periodic, np.inf, margins), limits)

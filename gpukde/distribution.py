@@ -1,0 +1,173 @@
+"""A kernel density as a distribution: its distribution function, its quantiles, and draws from it."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betaincinv, gammaincinv, ndtri
+
+from gpukde.bandwidth import Window, whitening
+from gpukde.domain import Domain
+from gpukde.kernels import Power, Table
+from gpukde.sums import Array, Sample
+from gpukde.sums.cumulative import normal_cumulative
+from gpukde.sums.cumulative_line import gaussian_reach, line_cumulative
+from gpukde.sums.images import Mirrors
+
+TIGHTEST_TOLERANCE = 1e-13
+BRACKETS = 1024
+
+
+class Distribution(NamedTuple):
+    """The mixture of ``window`` about each row of ``sample``, folded into ``domain`` if there is one."""
+
+    sample: Sample
+    window: Window
+    domain: Domain | None
+
+    def cdf(self, queries: Array, rtol: float) -> Array:
+        """Return the mass at or below each of the (m, d) queries in every column, within ``rtol``."""
+        window = self.window
+        if len(window.bandwidth) > 1 and not (window.is_normal and window.bandwidth.ndim == 1):
+            raise ValueError(
+                "cdf in several columns needs kernel='gaussian', metric='euclidean' and a bandwidth for each column, "
+                "not a matrix. For others, count draws from sample()."
+            )
+        return self._cdf(rtol)(queries) if len(queries) else self.sample.xp.empty(0)
+
+    def ppf(self, shares: Array, rtol: float) -> Array:
+        """Return the least x at which the cdf reaches each share, by bisection. 0 and 1 give the support's ends."""
+        xp, points, h = self.sample.xp, self.sample.points, float(self.window.bandwidth[0])
+        cdf = self._cdf(TIGHTEST_TOLERANCE)
+        margin = h * self._reach(TIGHTEST_TOLERANCE)
+        first, last = self._support(margin)
+        rows = np.sort(self.sample.cloud.probe[:, 0])[:: -(-len(self.sample.cloud.probe) // BRACKETS)]
+        tails = points.low[0] - margin, points.high[0] + margin
+        marks = xp.asarray(np.unique(np.clip([first, last, *rows, *tails], first, last)))
+        # Rounding must not carry a quantile across a gap in the data, where the cdf is flat.
+        targets = shares - 1e-14 * self.window.profile.compact
+        reached = xp.asarray(np.maximum.accumulate(self.sample.backend.to_host(cdf(marks[:, None]))))
+        bracket = xp.clip(xp.searchsorted(reached, targets), 1, len(marks) - 1)
+        low, high = marks[bracket - 1], marks[bracket]
+        precision = min(h, last - first) * rtol / 16
+        while True:
+            middle = low / 2 + high / 2
+            if not len(open_ := xp.flatnonzero((high - low > precision) & (low < middle) & (middle < high))):
+                break
+            middle = middle[open_]
+            enough = cdf(middle[:, None]) >= targets[open_]
+            low[open_], high[open_] = xp.where(enough, low[open_], middle), xp.where(enough, middle, high[open_])
+        first, last = self._support(h if self.window.profile.compact else math.inf)
+        return xp.where(shares == 0, first, xp.where(shares == 1, last, high))
+
+    def draws(self, rows: Array, offsets: np.ndarray) -> Array:
+        """Return these rows moved by (m, d) offsets in bandwidths, and folded into the domain."""
+        xp = self.sample.xp
+        moves = xp.asarray(offsets) @ xp.asarray(np.linalg.inv(whitening(self.window.bandwidth)))
+        drawn = self.sample.points.coordinates.take(rows, axis=0) + moves
+        for k in self.domain.columns if self.domain else ():
+            assert self.domain is not None
+            drawn[:, k] = self.domain.fold(xp, drawn[:, k], k)
+        return drawn
+
+    def random(self, count: int, rng: np.random.Generator) -> Array:
+        """Return independent draws. The random numbers are made on the host, so a seed means the same everywhere."""
+        d, p, profile = len(self.window.bandwidth), self.window.p, self.window.profile
+        rows = self._rows(rng.random(count), None)
+        if self.window.is_normal:
+            return self.draws(rows, rng.standard_normal((count, d)))
+        sizes = 1.0 if p == math.inf else rng.gamma(1 + 1 / p, size=(count, d)) ** (1 / p)
+        if isinstance(profile, Power):
+            radii = rng.beta(d / profile.inner, profile.outer + 1, count) ** (1 / profile.inner)
+        else:
+            radii = np.sqrt(rng.chisquare(d, count))
+        return self.draws(rows, _at_radii(sizes * rng.uniform(-1, 1, (count, d)), radii, p))
+
+    def even(self, log2_count: int) -> Array:
+        """Return draws from a Sobol sequence, whose averages settle far sooner than those of independent ones."""
+        from scipy.stats.qmc import Sobol
+
+        d, p, profile = len(self.window.bandwidth), self.window.p, self.window.profile
+        shares = Sobol(d + 2, seed=0).random_base2(log2_count) + 2.0**-31
+        rows = self._rows(shares[:, 0], self.sample.xp.argsort(self.sample.points.coordinates[:, 0]))
+        if self.window.is_normal:
+            return self.draws(rows, ndtri(shares[:, 1:-1]))
+        directions = ndtri(shares[:, 2:]) if p == 2 else 2 * shares[:, 2:] - 1
+        if p not in (2, math.inf):
+            directions = np.sign(directions) * gammaincinv(1 / p, abs(directions)) ** (1 / p)
+        if isinstance(profile, Power):
+            radii = betaincinv(d / profile.inner, profile.outer + 1, shares[:, 1]) ** (1 / profile.inner)
+        else:
+            radii = np.sqrt(2 * gammaincinv(d / 2, shares[:, 1]))
+        return self.draws(rows, _at_radii(directions, radii, p))
+
+    def _rows(self, shares: np.ndarray, order: Array | None) -> Array:
+        """Return the row at each share of the total weight, counting the rows in this order."""
+        xp, n, weights = self.sample.xp, len(self.sample), self.sample.points.weights
+        if weights is None:
+            rows = xp.asarray((shares * n).astype(np.int64))
+        else:
+            running = xp.cumsum(weights if order is None else weights[order])
+            rows = xp.searchsorted(running, xp.asarray(shares) * running[-1], side="right")
+        rows = xp.minimum(rows, n - 1)
+        return rows if order is None else order[rows]
+
+    def _reach(self, tolerance: float) -> float:
+        return 1.0 if self.window.profile.compact else gaussian_reach(tolerance)
+
+    def _support(self, margin: float) -> tuple[float, float]:
+        first, last = float(self.sample.points.low[0]) - margin, float(self.sample.points.high[0]) + margin
+        if self.domain is None:
+            return first, last
+        low, high = float(self.domain.low[0]), float(self.domain.high[0])
+        wraps = self.domain.periodic[0] and (first < low or last > high)
+        return (low, high) if wraps else (max(first, low), min(last, high))
+
+    def _cdf(self, rtol: float) -> Callable[[Array], Array]:
+        """Return the cdf: the mass of the rows and their images in the box from the domain's low corner."""
+        xp, domain, h, kernel = self.sample.xp, self.domain, self.window.bandwidth, self.window.profile
+        assert not isinstance(kernel, Table)
+        closed = [] if domain is None else np.flatnonzero(np.isfinite(domain.low)).tolist()
+        sample = self._with_images(rtol / 16 / len(h))
+        tolerance = max(rtol / 2 ** len(closed) * self.sample.total_weight / sample.total_weight, TIGHTEST_TOLERANCE)
+        on_line = line_cumulative(sample, kernel, float(h[0]), tolerance) if len(h) == 1 else None
+
+        def below(corners: Array) -> Array:
+            return on_line(corners[:, 0]) if on_line else normal_cumulative(sample, corners, h, tolerance)
+
+        def cdf(queries: Array) -> Array:
+            if domain is None:
+                return xp.clip(below(queries) / self.sample.total_weight, 0, 1)
+            queries, total = xp.clip(queries, xp.asarray(domain.low), xp.asarray(domain.high)), xp.zeros(len(queries))
+            for count in range(len(closed) + 1):
+                for lowered in itertools.combinations(closed, count):
+                    corners = (queries[:1] if count == len(h) else queries).copy()
+                    for k in lowered:
+                        corners[:, k] = float(domain.low[k])
+                    total += (-1) ** count * below(corners)
+            for k in closed:
+                total *= queries[:, k] > float(domain.low[k])
+            return xp.clip(total / self.sample.total_weight, 0, 1)
+
+        return cdf
+
+    def _with_images(self, tolerance: float) -> Sample:
+        """Return the rows, and those of their images that put more than ``tolerance`` of their mass in the domain."""
+        sample, domain, xp, points = self.sample, self.domain, self.sample.xp, self.sample.points
+        if domain is None:
+            return sample
+        reach = self._reach(tolerance)
+        mirrors = Mirrors(xp, domain, self.window, domain.low, domain.high, np.full(len(domain.low), reach))
+        images = list(mirrors.of(points.coordinates, xp.full(len(points), reach**2)))
+        coordinates = xp.concatenate([points.coordinates, *(part.coordinates for part in images)])
+        if points.weights is None:
+            return Sample(sample.backend, coordinates)
+        weights = xp.concatenate([points.weights, *(points.weights[part.rows] for part in images)])
+        return Sample(sample.backend, coordinates, weights)
+
+
+def _at_radii(directions: np.ndarray, radii: np.ndarray, p: float) -> np.ndarray:
+    """Rescale draws whose density depends on their p-norm alone to these norms."""
+    return directions * (radii / np.linalg.norm(directions, p, axis=1))[:, None]

@@ -1,0 +1,269 @@
+"""Local means and local planes: their values, slopes and variances, from kernel sums.
+
+Both are linear in the responses, ``r(x) = Σ ℓ_i(x) Y_i``. With ``u_i = (X_i − x) / h``, and m and C the mean and the
+covariance of u under the kernel's weights, a plane has ``ℓ_i ∝ w_i K(u_i) (1 − mᵀ (C + RIDGE)⁻¹ (u_i − m))``.
+"""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpukde.backends.values import Points
+from gpukde.bandwidth import Window, whitening
+from gpukde.kernels import Table
+from gpukde.places import AtPoints, Places
+from gpukde.selection.criteria import SquaredError, value_terms
+from gpukde.sums import TOTAL, Array, Queries, Summable, Sums, Term
+from gpukde.sums.adaptive import with_radii
+
+RIDGE = 1e-10
+MOST_PLANE_COLUMNS = 32
+MOST_MAGNIFICATION = 50
+"""A result that magnifies the error of its sums by more than this is redone from better sums."""
+
+LOOSEST_RTOL = 1e-4
+DOUBLE_RTOL = 1e-12
+# What is skipped must be small beside the ridge.
+CENTRED_RTOL = 1e-16
+CROWDED_ROWS = 50
+
+
+@dataclass(frozen=True, eq=False)
+class LocalFit(ABC):
+    """The fit to each of the sample's ``columns`` value columns. Results are NaN where a window is empty."""
+
+    sample: Summable
+    window: Window
+    rtol: float
+    columns: int
+
+    @property
+    @abstractmethod
+    def terms(self) -> tuple[Term, ...]: ...
+
+    @abstractmethod
+    def estimates(self, places: Places, sums: Sums | None = None) -> Array:
+        """Return the (C, m) estimates. ``sums`` holds `terms` at the places, if they are known."""
+
+    @abstractmethod
+    def with_errors(self, places: Places, noise: Sequence[Summable]) -> Array:
+        """Return the C estimates, then for each noise ``(Σ ℓ_i² s_i²)^½``. ``noise[c]`` has weights ``w_i² s_i²``."""
+
+    @abstractmethod
+    def slopes(self, places: Places) -> Array:
+        """Return the (C, d, m) slopes along the window's own axes, per bandwidth."""
+
+    def _noise_sums(self, places: Places, noise: Summable, rtol: float, terms: Sequence[Term]) -> Sums:
+        assert not isinstance(self.window.profile, Table)
+        return places.sums(noise, self.window.with_part(self.window.profile.squared()), rtol, terms)
+
+    def _plain_error(self, sums: Sums, squares: Sums) -> Array:
+        xp = self.sample.xp
+        with np.errstate(invalid="ignore"):
+            return xp.exp(0.5 * squares.log_total(xp) - sums.log_total(xp))
+
+
+class LocalMean(LocalFit):
+    """Nadaraya-Watson. Its slopes are the derivatives of its estimate."""
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return value_terms(self.columns)
+
+    def estimates(self, places: Places, sums: Sums | None = None) -> Array:
+        return (sums or places.sums(self.sample, self.window, self.rtol, self.terms)).means()
+
+    def with_errors(self, places: Places, noise: Sequence[Summable]) -> Array:
+        sums = places.sums(self.sample, self.window, self.rtol, self.terms)
+        errors = [self._plain_error(sums, self._noise_sums(places, part, self.rtol, TOTAL)) for part in noise]
+        return self.sample.xp.stack([*sums.means(), *errors])
+
+    def slopes(self, places: Places) -> Array:
+        d, count = len(self.window.bandwidth), self.columns
+        terms = (*self.terms, *(Term(c, slope=k) for c in range(count + 1) for k in range(d)))
+        means = places.sums(self.sample, self.window, self.rtol, terms).means()
+        changes = means[count:].reshape(count + 1, d, means.shape[1])
+        return changes[1:] - means[:count, None] * changes[0]
+
+
+class _Planes:
+    """The least-squares planes at m queries, from sums whose moments are taken about an origin.
+
+    In bandwidths from that origin, ``query`` (d, m) is where the query lies, if not there, and ``centre`` is the
+    points' mean. ``lever`` is ``C⁻¹ (query − centre)``.
+    """
+
+    def __init__(self, xp: Any, sums: Sums, d: int, columns: int, query: Array | None) -> None:
+        self.xp, self.sums, means = xp, sums, sums.means()
+        responses, self.centre, rest = means[:columns], means[columns : columns + d], means[columns + d :]
+        away = -self.centre if query is None else query - self.centre
+        system = xp.empty((d, d + 1 + columns, means.shape[1]))
+        for moment, (j, k) in zip(rest, _pairs(d), strict=False):
+            system[j, k] = system[k, j] = moment - self.centre[j] * self.centre[k] + RIDGE * (j == k)
+        system[:, d] = away
+        system[:, d + 1 :] = rest[-d * columns :].reshape(d, columns, means.shape[1]) - self.centre[:, None] * responses
+        _solve(xp, system)
+        self.lever, self.slopes = system[:, d], system[:, d + 1 :]
+        self.estimates = responses + _dot(self.slopes, away)
+        # How far errors in the moments carry: into the covariance, through its inverse, the lever and the slopes.
+        self.spread = 1 + xp.sqrt(_dot(self.centre, self.centre))
+        self.looseness = sum(system[k, k] for k in range(d)) * self.spread
+        self.leverage = 1 + xp.sqrt(_dot(self.lever, self.lever)) * self.spread
+        steepest = _dot(self.slopes, self.slopes)
+        self.steepness = 1 + xp.sqrt(steepest[0] if columns == 1 else steepest.max(axis=0)) * self.spread
+
+
+Statistic = Callable[[_Planes, Places, float], tuple[Array, Array]]
+"""From planes, their places and the tolerance of their sums, to (R, m) results and how they magnify its errors."""
+
+
+class LocalPlane(LocalFit):
+    """Local linear regression. Its slopes are those of its planes."""
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return _plane_terms(len(self.window.bandwidth), self.columns)
+
+    def estimates(self, places: Places, sums: Sums | None = None) -> Array:
+        return self._settled(places, lambda planes, *_: (planes.estimates, planes.leverage * planes.steepness), sums)
+
+    def slopes(self, places: Places) -> Array:
+        d = len(self.window.bandwidth)
+
+        def statistic(planes: _Planes, *_: Any) -> tuple[Array, Array]:
+            flat = planes.slopes.reshape(d * self.columns, len(planes.spread))
+            return flat, planes.looseness * planes.steepness / d
+
+        slopes = self._settled(places, statistic)
+        return slopes.reshape(d, self.columns, slopes.shape[1]).transpose(1, 0, 2)
+
+    def with_errors(self, places: Places, noise: Sequence[Summable]) -> Array:
+        xp, d = self.sample.xp, len(self.window.bandwidth)
+        assert not isinstance(self.window.profile, Table)
+        width = self.window.profile.squared().width
+
+        def statistic(planes: _Planes, places: Places, rtol: float) -> tuple[Array, Array]:
+            errors, magnification = [], planes.leverage * planes.steepness
+            height, lever = 1 - _dot(planes.lever, planes.centre), planes.lever * width
+            for part in noise:
+                squares = self._noise_sums(places, part, rtol, (Term(), *_moments(d)))
+                means = squares.means()
+                addends = [height * height, 2 * height * _dot(lever, means[:d])]
+                for moment, (j, k) in zip(means[d:], _pairs(d), strict=True):
+                    addends.append(moment * lever[j] * lever[k] * (1 if j == k else 2))
+                # Where rounding leaves the sum undetermined, it must not be taken for small.
+                factor = xp.maximum(sum(addends), 1e-15 * sum(map(xp.abs, addends)))
+                errors.append(self._plain_error(planes.sums, squares) * xp.sqrt(factor))
+                magnification = xp.maximum(magnification, planes.leverage**2 / factor / 4)
+            return xp.stack([*planes.estimates, *errors]), magnification
+
+        return self._settled(places, statistic)
+
+    def _settled(self, places: Places, statistic: Statistic, sums: Sums | None = None) -> Array:
+        """Return the statistic, redone wherever it magnifies the sums' errors.
+
+        Crowded windows first try the fast paths in float64. What is left takes its moments about the local mean.
+        """
+        xp, rtol = self.sample.xp, min(self.rtol, LOOSEST_RTOL)
+        if sums is None or rtol < self.rtol:
+            sums = places.sums(self.sample, self.window, rtol, self.terms)
+        results, doubtful, planes = self._attempt(places, statistic, rtol, sums)
+        if not len(index := xp.flatnonzero(doubtful)):
+            return results
+        _, queries = with_radii(self.sample, places.take(xp, index), self.window)
+        centre, log_rows = planes.centre[:, index], sums.take(index).log_total(xp)
+        left = xp.ones(len(index), dtype=bool)
+        crowded = xp.flatnonzero(log_rows > math.log(CROWDED_ROWS * self.sample.total_weight / len(self.sample)))
+        if rtol > 10 * DOUBLE_RTOL and queries.radii is None and len(crowded) > 16:
+            again = AtPoints(AtPoints(queries).take(xp, crowded))
+            results[:, index[crowded]], left[crowded], _ = self._attempt(again, statistic, DOUBLE_RTOL)
+        matrix = whitening(self.window.bandwidth)
+        queries = replace(queries, origins=queries.coordinates)
+        # The mean is only as good as the sums that gave it, so a long lever needs it found once more.
+        for _ in range(2):
+            if not len(kept := xp.flatnonzero(left)):
+                break
+            index, queries = index[kept], queries.take(kept)
+            radii = 1.0 if queries.radii is None else queries.radii
+            origins = queries.origins + (centre[:, kept] * radii).T @ xp.asarray(np.linalg.inv(matrix))
+            queries = replace(queries, origins=xp.ascontiguousarray(origins))
+            query = ((queries.coordinates - origins) @ xp.asarray(matrix)).T / radii
+            results[:, index], _, planes = self._attempt(AtPoints(queries), statistic, CENTRED_RTOL, query=query)
+            centre, left = planes.centre, (planes.spread - 1) * planes.leverage > 100
+        return results
+
+    def _attempt(
+        self, places: Places, statistic: Statistic, rtol: float, sums: Sums | None = None, query: Array | None = None
+    ) -> tuple[Array, Array, _Planes]:
+        """Return the statistic from sums at this tolerance, where it is in doubt, and the planes."""
+        sums = sums or places.sums(self.sample, self.window, rtol, self.terms)
+        with np.errstate(all="ignore"):
+            planes = _Planes(self.sample.xp, sums, len(self.window.bandwidth), self.columns, query)
+            results, magnification = statistic(planes, places, rtol)
+            sound = magnification <= MOST_MAGNIFICATION * self.rtol / rtol
+            sound &= planes.looseness * planes.spread <= 0.5 / rtol
+        return results, ~sound & (sums.total > 0), planes
+
+
+class PlaneError(SquaredError):
+    """The mean squared leave-one-out residual of the local plane."""
+
+    cost = 4.0
+
+    def fitted(self, sample: Summable, queries: Queries, window: Window, rtol: float) -> tuple[Sums, Array]:
+        sums = sample.sums(queries, window, rtol, self._terms(sample))
+        return sums, LocalPlane(sample, window, rtol, len(self.scales)).estimates(AtPoints(queries), sums)
+
+    def _terms(self, sample: Summable) -> tuple[Term, ...]:
+        return _plane_terms(len(sample.points.low), len(self.scales))
+
+    def _estimator(self, sample: Summable, rtol: float) -> Callable[[Sums, Points, Window], Array]:
+        places = AtPoints(sample.own_queries(leave_out=True))
+        return lambda sums, _, window: LocalPlane(sample, window, rtol, len(self.scales)).estimates(places, sums)
+
+
+def refuse_wide_planes(d: int) -> None:
+    if d > MOST_PLANE_COLUMNS:
+        raise ValueError(
+            f"degree=1 takes at most {MOST_PLANE_COLUMNS} columns, or scores of a curve, and here there are {d}. "
+            "Use degree=0, or fewer of them."
+        )
+
+
+def _plane_terms(d: int, columns: int) -> tuple[Term, ...]:
+    refuse_wide_planes(d)
+    return (*value_terms(columns), *_moments(d), *(Term(c + 1, (k,)) for k in range(d) for c in range(columns)))
+
+
+def _pairs(d: int) -> list[tuple[int, int]]:
+    return list(itertools.combinations_with_replacement(range(d), 2))
+
+
+def _moments(d: int) -> list[Term]:
+    return [*(Term(0, (k,)) for k in range(d)), *(Term(0, pair) for pair in _pairs(d))]
+
+
+def _dot(first: Array, second: Array) -> Array:
+    total = first[0] * second[0]
+    for k in range(1, len(first)):
+        total += first[k] * second[k]
+    return total
+
+
+def _solve(xp: Any, system: Array) -> None:
+    """Turn each ``[C | B]`` of a (d, d + R, m) array into ``[C⁻¹ | C⁻¹B]``, by Gauss-Jordan steps on all at once."""
+    for k, row in enumerate(system):
+        # No true pivot is below the ridge. One that noise has lowered shows in the inverse.
+        pivot = xp.maximum(row[k], RIDGE / 2)
+        row[k] = 1.0
+        row /= pivot
+        for j, other in enumerate(system):
+            if j != k:
+                multiple = other[k] * row
+                other[k] = 0.0
+                other -= multiple

@@ -1,0 +1,145 @@
+"""Standard errors and confidence bands of a local fit, from its leave-one-out residuals."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from gpukde.backends.values import Points
+from gpukde.bandwidth import scale_bandwidth
+from gpukde.local_fit import LocalFit
+from gpukde.places import AtPoints, Places
+from gpukde.progress import progress
+from gpukde.selection.criteria import others_weight
+from gpukde.sums import Array, Queries, Sample, Summable
+from gpukde.sums.adaptive import with_radii
+
+BIAS_KEPT = 0.2
+"""A band's narrower window leaves this share of the fit's ratio of bias to standard error."""
+
+LEAST_REPLICATES = 500
+TAIL_REPLICATES = 20
+HIGHEST_SIMULTANEOUS_LEVEL = 0.999
+BATCH_NUMBERS = 2**24
+LEAST_FREEDOM = 2.0
+# A random byte picks one of these normal quantiles. Plain signs have tails too light for small windows.
+MULTIPLIERS = ndtri((np.arange(256) + 0.5) / 256)
+MULTIPLIERS /= MULTIPLIERS.std()
+
+
+class Noise:
+    """A fit's leave-one-out residuals e, which are ``scales[c]`` times the value columns of ``residuals``.
+
+    ``squares[c]`` holds the rows with weights ``w² e²``. As weights they give each variance a relative tolerance.
+    """
+
+    def __init__(self, fit: LocalFit) -> None:
+        sample, xp, rows = fit.sample, fit.sample.xp, fit.sample.points
+        if len(sample) < 2:
+            raise ValueError("Standard errors need at least 2 rows of positive weight.")
+        assert rows.values is not None
+        residuals = rows.values - fit.estimates(AtPoints(sample.own_queries(leave_out=True)))
+        if fit.window.profile.compact:
+            residuals = xp.where(xp.isnan(residuals), _from_the_others_mean(xp, rows), residuals)
+        self.scales = np.array([float(xp.abs(column).max()) for column in residuals])
+        residuals /= xp.asarray(np.where(self.scales > 0, self.scales, 1.0))[:, None]
+        self.residuals = _reweighted(sample, rows.weights, residuals)
+        self.squares = [
+            _reweighted(sample, xp.maximum((column * rows.amounts(0)) ** 2, 1e-300), None) for column in residuals
+        ]
+        sample.backend.synchronize()
+
+
+class KeptNoise:
+    """A model's `Noise`, made on first use and kept while its window stays the same. Copies start afresh."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[np.ndarray, Noise] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeptNoise, ()
+
+    def of(self, fit: LocalFit) -> Noise:
+        kept = self._kept
+        if kept is None or not np.array_equal(kept[0], fit.window.bandwidth):
+            self._kept = kept = fit.window.bandwidth, Noise(fit)
+        return kept[1]
+
+
+def with_errors(fit: LocalFit, noise: Noise, places: Places) -> tuple[Array, Array]:
+    """Return the estimates and their standard errors ``(Σ ℓ_i² e_i²)^½``, (C, m) each."""
+    both = fit.with_errors(places, noise.squares)
+    return both[: fit.columns], both[fit.columns :] * fit.sample.xp.asarray(noise.scales)[:, None]
+
+
+def confidence_band(
+    fit: LocalFit, noise: Noise, queries: Queries, level: float, rng: np.random.Generator | None
+) -> tuple[Array, Array]:
+    """Return the (C, m) ends of a band for the true function: simultaneous over the queries if ``rng`` is given.
+
+    At the best bandwidth the bias is as large as the standard error, so the band is built on a narrower window
+    (undersmoothing). Their ratio goes as ``h^(2 + d/2)``. The band is then stretched to hold the fit.
+    """
+    xp, window = fit.sample.xp, fit.window
+    places = AtPoints(with_radii(fit.sample, queries, window)[1])
+    factor = BIAS_KEPT ** (2 / (4 + min(len(window.bandwidth), 4)))
+    narrow = replace(fit, window=replace(window, bandwidth=scale_bandwidth(window.bandwidth, factor)))
+    estimates = fit.estimates(places)
+    weights = fit.sample.points.weights
+    unit = _reweighted(fit.sample, None if weights is None else xp.maximum(weights * weights, 1e-300), None)
+    found = narrow.with_errors(places, [*noise.squares, unit])
+    centres, errors = found[: fit.columns], found[fit.columns : -1]
+    normal = xp.full((fit.columns, 1), float(ndtri(0.5 + level / 2)))
+    if rng is not None and len(queries):
+        normal = xp.maximum(normal, _critical_values(narrow, noise, places, errors, level, rng)[:, None])
+    # An error rests on about 1 / Σℓ² residuals.
+    half = _student(xp, normal, xp.maximum(found[-1] ** -2, LEAST_FREEDOM)) * errors * xp.asarray(noise.scales)[:, None]
+    lower, upper = xp.minimum(centres - half, estimates), xp.maximum(centres + half, estimates)
+    if window.profile.compact:
+        # The narrow window can be empty where the fit's is not. The data then set no limit.
+        unknown = xp.isnan(centres) & ~xp.isnan(estimates)
+        lower, upper = xp.where(unknown, -math.inf, lower), xp.where(unknown, math.inf, upper)
+    return lower, upper
+
+
+def _student(xp: Any, normal: Array, freedom: Array) -> Array:
+    """Return the quantile of Student's t that matches a normal one, by Wallace's approximation."""
+    return xp.sqrt(freedom * xp.expm1((normal * (8 * freedom + 3) / (8 * freedom + 1)) ** 2 / freedom))
+
+
+def _critical_values(
+    fit: LocalFit, noise: Noise, places: AtPoints, errors: Array, level: float, rng: np.random.Generator
+) -> Array:
+    """Return each response's ``level`` quantile of ``max_x |Σ ℓ_i(x) e_i ξ_i| / error(x)`` over normal ξ."""
+    sample, xp, residuals = fit.sample, fit.sample.xp, noise.residuals.points.values
+    assert residuals is not None
+    n, replicates = len(sample), max(LEAST_REPLICATES, math.ceil(TAIL_REPLICATES / (1 - level)))
+    batch = min(64, max(1, BATCH_NUMBERS // (n + len(places.queries) * len(replace(fit, columns=1).terms))))
+    peaks = xp.empty((fit.columns, replicates))
+    divisors = xp.where(errors > 0, errors, math.inf)
+    with progress(replicates * fit.columns, "bootstrap") as advance:
+        for start in range(0, replicates, batch):
+            count = min(batch, replicates - start)
+            # One call for each replicate, so that the draws do not depend on the batches.
+            octets = np.stack([rng.integers(0, 256, n, dtype=np.uint8) for _ in range(count)])
+            multipliers = xp.asarray(MULTIPLIERS / MULTIPLIERS[-1]).take(xp.asarray(octets).astype(np.int32))
+            for c, column in enumerate(residuals):
+                redrawn = _reweighted(sample, sample.points.weights, multipliers * column)
+                ratios = xp.abs(replace(fit, sample=redrawn, columns=count).estimates(places)) / divisors[c]
+                peaks[c, start : start + count] = xp.nan_to_num(ratios).max(axis=1) * float(MULTIPLIERS[-1])
+                advance(count)
+    return xp.sort(peaks, axis=1)[:, min(replicates, math.ceil(level * (replicates + 1))) - 1]
+
+
+def _reweighted(sample: Summable, weights: Array | None, values: Array | None) -> Summable:
+    rows = sample.points
+    return sample.like(Sample(sample.backend, rows.coordinates, weights, values, (rows.low, rows.high)))
+
+
+def _from_the_others_mean(xp: Any, rows: Points) -> Array:
+    """Return the residuals of rows whose window holds no other row, as cross-validation counts them."""
+    assert rows.values is not None
+    centres = (rows.values * rows.amounts(0)).sum(axis=1, keepdims=True) / rows.total_weight
+    return (rows.values - centres) * (rows.total_weight / others_weight(xp, rows, rows.total_weight))
