@@ -1,0 +1,39 @@
+"""The ``gpukde`` command: a file in, a table and a picture out.
+
+`app` declares the commands and imports nothing heavy. `jobs` runs one: `reading` turns a file into columns, `options`
+turns the options into an estimator's parameters, and `writing` and `picture` save what it finds.
+A user's mistake is a ``ValueError`` or an ``OSError``, as in the library.
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+NEEDED = ("typer", "duckdb", "matplotlib")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    if missing := [name for name in NEEDED if find_spec(name) is None]:
+        say(f"error: the gpukde command needs {', '.join(missing)}. Install gpukde with its 'cli' extra: gpukde[cli]")
+        return 1
+    from gpukde.cli.app import app
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            app(args=arguments, prog_name="gpukde")
+    except SystemExit as finished:
+        return int(finished.code or 0)
+    except (ValueError, MemoryError) as mistake:
+        say(f"error: {mistake or 'out of memory'}")
+    except OSError as failure:
+        say(f"error: {os.fsdecode(failure.filename)}: {failure.strerror}." if failure.filename else f"error: {failure}")
+    return 1
+
+
+def say(line: str) -> None:
+    """Print a line to standard error. Control characters from a user's file are shown, not sent to the terminal."""
+    print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line), file=sys.stderr)

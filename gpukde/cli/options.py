@@ -1,0 +1,183 @@
+"""The options' texts as an estimator's parameters, and the chosen bandwidth as a text to pass back."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+import gpukde
+from gpukde.cli import units
+from gpukde.cli.reading import Column
+
+Item = TypeVar("Item")
+Axis = int | tuple[float, float, int]
+
+NONE = ("", "none")
+SEMI_METRICS = {"l2": ("L2", 0), "derivative": ("Derivative", 2), "pca": ("PCA", 1), "pls": ("PLS", 1)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def estimator_class(command: str, given: dict[str, Any]) -> Any:
+    """Return the class for this command and these parameters, having refused those that it has no use for."""
+    reason = next((name for name in ("n_neighbors", "quantile") if name in given), None)
+    chosen = getattr(
+        gpukde,
+        {
+            ("density", None): "KernelDensity",
+            ("regress", None): "KernelRegression",
+            ("regress", "quantile"): "KernelQuantileRegression",
+            ("regress", "n_neighbors"): "KNeighborsRegressor",
+            ("classify", None): "KernelClassifier",
+            ("classify", "n_neighbors"): "KNeighborsClassifier",
+        }[command, reason],
+    )
+    accepted = {*inspect.signature(chosen).parameters, *(() if reason else ("std", "band", "simultaneous"))}
+    if unused := [name for name in given if name not in accepted]:
+        raise ValueError(f"{flag(unused[0])} has no meaning with {flag(str(reason))}. Leave one of them out.")
+    return chosen
+
+
+def parameters(given: dict[str, Any], x: Sequence[Column]) -> dict[str, Any]:
+    """Return the parameters that the options stand for. Those that are not texts to parse pass through."""
+    parsers: dict[str, Callable[[str], Any]] = {
+        "bandwidth": lambda text: _bandwidth(text, x),
+        "bounds": lambda text: _each(text, x, _bound, broadcast=False),
+        "periods": lambda text: _each(text, x, _period, broadcast=False),
+        "metric": _metric,
+        "quantile": _quantiles,
+        "loss": _matrix,
+        "n_neighbors": _count_or_cv,
+    }
+    parsed = dict(given)
+    for name in given.keys() & parsers.keys():
+        with _reading(name, given[name]):
+            parsed[name] = parsers[name](given[name])
+    return parsed
+
+
+def grid_axes(text: str, x: Sequence[Column]) -> list[Axis]:
+    """Return for each column a node count, or the first node, the last node and a count."""
+    with _reading("grid", text):
+        return _each(text, x, _axis)
+
+
+def chosen_text(model: Any, x: Sequence[Column]) -> tuple[str, str]:
+    """Return the option that sets how far the model smooths, and the text that gives the same fit again."""
+    if hasattr(model, "n_neighbors_"):
+        return "n-neighbors", str(model.n_neighbors_)
+    if isinstance(model.bandwidth_, gpukde.Nearest):
+        return "bandwidth", f"nearest:{model.bandwidth_.k}"
+    bandwidth = np.asarray(model.bandwidth_)
+    if bandwidth.ndim == 2:
+        return "bandwidth", "/".join(",".join(f"{v:.12g}" for v in row) for row in bandwidth / _matrix_units(x))
+    return "bandwidth", ",".join(
+        units.length_text(h, column.kind) for h, column in zip(bandwidth.flat, x, strict=False)
+    )
+
+
+@contextmanager
+def _reading(name: str, text: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as mistake:
+        raise ValueError(f"{flag(name)} {text}: {str(mistake).rstrip('.')}.") from None
+
+
+def _each(text: str, x: Sequence[Column], parse: Callable[[str, Column], Item], broadcast: bool = True) -> list[Item]:
+    parts = text.split(",")
+    if len(parts) == 1 and broadcast:
+        parts *= len(x)
+    if len(parts) != len(x):
+        form = "Write each as LOW..HIGH" if parse is _bound else "Write decimals with a point"
+        raise ValueError(f"give one entry for each of the {len(x)} x column(s), not {len(parts)}. {form}")
+    parsed = []
+    for part, column in zip(parts, x, strict=True):
+        try:
+            parsed.append(parse(part.strip(), column))
+        except ValueError as mistake:
+            raise ValueError(f"for column {column.name!r}, {mistake}") from None
+    return parsed
+
+
+def _bandwidth(text: str, x: Sequence[Column]) -> Any:
+    if text.startswith("nearest:"):
+        return gpukde.Nearest(_count_or_cv(text.removeprefix("nearest:")))
+    if re.fullmatch(r"[A-Za-z_]+", text):
+        return text
+    if "/" in text:
+        if (matrix := _matrix(text)).shape != (len(x), len(x)):
+            raise ValueError(f"a matrix needs {len(x)} rows of {len(x)} numbers")
+        return matrix * _matrix_units(x)
+    widths = _each(text, x, lambda part, column: units.length(part, column.kind))
+    if min(widths) <= 0:
+        raise ValueError("a bandwidth must be positive")
+    return widths if "," in text else widths[0]
+
+
+def _matrix(text: str) -> np.ndarray:
+    rows = [[units.number(cell) for cell in row.split(",")] for row in text.split("/")]
+    if any(len(row) != len(rows) for row in rows):
+        raise ValueError("a matrix must be square, with commas within a row and / between rows")
+    return np.array(rows)
+
+
+def _matrix_units(x: Sequence[Column]) -> np.ndarray:
+    scales = [units.UNIT[column.kind] for column in x]
+    return np.outer(scales, scales)
+
+
+def _range(text: str, column: Column) -> tuple[float | None, float | None]:
+    if text.count("..") != 1 or "..." in text:
+        raise ValueError(f"{text!r} is not of the form LOW..HIGH")
+    low, high = (None if end in NONE else units.position(end, column.kind) for end in text.split(".."))
+    if low is not None and high is not None and low >= high:
+        raise ValueError(f"{text!r} must run from low to high")
+    return low, high
+
+
+def _bound(text: str, column: Column) -> tuple[float | None, float | None]:
+    return (None, None) if text.lower() in NONE else _range(text, column)
+
+
+def _period(text: str, column: Column) -> float | None:
+    return None if text.lower() in NONE else units.length(text, column.kind)
+
+
+def _axis(text: str, column: Column) -> Axis:
+    span, _, count = text.rpartition(":")
+    low, high = _range(span, column) if span else (0.0, 0.0)
+    if not count.isdecimal() or int(count) < 2 or low is None or high is None:
+        raise ValueError(f"{text!r} is not N or LOW..HIGH:N, with N at least 2")
+    return (low, high, int(count)) if span else int(count)
+
+
+def _count_or_cv(text: str) -> int | str:
+    if text != "cv" and not text.isdecimal():
+        raise ValueError(f"{text!r} is neither a whole number nor cv")
+    return text if text == "cv" else int(text)
+
+
+def _quantiles(text: str) -> list[float]:
+    levels = [units.number(part) for part in text.split(",")]
+    if levels[0] == 0 and max(levels) > 1:
+        raise ValueError("write decimals with a point, as in 0.5")
+    return levels
+
+
+def _metric(text: str) -> Any:
+    name, *numbers = text.lower().split(":")
+    if name == "minkowski" and len(numbers) == 1:
+        return gpukde.Minkowski(units.number(numbers[0]))
+    if name in SEMI_METRICS and len(numbers) <= SEMI_METRICS[name][1] and all(map(str.isdecimal, numbers)):
+        return getattr(gpukde.curves, SEMI_METRICS[name][0])(*map(int, numbers))
+    if text not in ("euclidean", "manhattan", "chebyshev"):
+        raise ValueError(
+            "use euclidean, manhattan, chebyshev, minkowski:P, l2, derivative:ORDER[:KNOTS], pca:N or pls:N"
+        )
+    return text

@@ -1,0 +1,87 @@
+"""What the plots read from a fitted model, brought to the host."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from gpukde.backends.values import probe_rows
+from gpukde.supervised import EmptyWindowWarning
+
+MOST_ROWS = 2**20
+
+
+class Rows(NamedTuple):
+    """Some of a model's rows: ``x`` (d, n), ``weights`` (n,) or None, and the sample's ``values`` (C, n) or None."""
+
+    x: np.ndarray
+    weights: np.ndarray | None
+    values: np.ndarray | None
+
+
+def check_model(model: Any, plot: str, method: str, kind: str, most_columns: int = 2) -> None:
+    if not (hasattr(model, method) and hasattr(model, "_read_queries")):
+        raise TypeError(f"plot.{plot} draws a gpukde {kind}, not {type(model).__name__}.")
+    check_is_fitted(model)
+    if model.n_features_in_ > most_columns:
+        allowed = "one column" if most_columns == 1 else "one or two columns"
+        raise ValueError(f"plot.{plot} draws {allowed}, and this model has {model.n_features_in_}. Fit those to draw.")
+
+
+def column_names(model: Any, names: Sequence[str] | str | None, responses: int = 0) -> list[str]:
+    """Return a name for each column of X and then each response. ``names`` may stop short of the responses."""
+    d, given = model.n_features_in_, [names] if isinstance(names, str) else list(map(str, names or ()))
+    x = getattr(model, "feature_names_in_", ["x"] if d == 1 else [f"x{k}" for k in range(d)])
+    y = getattr(getattr(model, "_responses", None), "names", None) or getattr(model, "_response_names", None)
+    known = [*x, *(y or (["y"] if responses == 1 else [f"y{k}" for k in range(responses)]))[:responses]]
+    if given and not d <= len(given) <= len(known):
+        raise ValueError(f"names must hold one name for each of {list(known)}, got {given}.")
+    return [*given, *map(str, known[len(given) :])]
+
+
+def on_host(model: Any, array: Any) -> np.ndarray:
+    backend = model._sample.backend
+    return array if type(array) is np.ndarray else backend.to_host(backend.asarray(array))
+
+
+def rows_of(model: Any, axes: Sequence[np.ndarray], most: int = MOST_ROWS) -> Rows:
+    """Return at most ``most`` rows, with each periodic column turned into the period that starts with its axis."""
+    sample = model._sample.plain
+    if len(sample) > most:
+        sample = sample.take(sample.xp.asarray(probe_rows(len(sample), most)))
+    points, to_host = sample.points, sample.backend.to_host
+    x = to_host(points.coordinates).T.copy()
+    periods = getattr(model, "periods", None)
+    for k, period in enumerate(() if periods is None else periods if np.ndim(periods) else [periods]):
+        if period is not None:
+            x[k] = axes[k][0] + (x[k] - axes[k][0]) % float(period)
+    return Rows(x, *(None if array is None else to_host(array) for array in (points.weights, points.values)))
+
+
+def responses_of(model: Any, rows: Rows) -> np.ndarray:
+    """Return the rows' (C, n) responses in their own units."""
+    assert rows.values is not None
+    if not hasattr(model, "_responses"):
+        return rows.values * model._scale
+    count = len(rows.values)
+    return rows.values * model._responses.scale[:count, None] + model._responses.centre[:count, None]
+
+
+def classes_of(model: Any, rows: Rows) -> np.ndarray:
+    """Return the rows' class numbers, from a column for each class or from one column of number / classes."""
+    assert rows.values is not None
+    if hasattr(model, "n_neighbors"):
+        return np.rint(rows.values[0] * len(model.classes_)).astype(np.int64)
+    return rows.values.argmax(axis=0)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The plots' own queries have no column names, and an empty window shows as a gap."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "X does not have valid feature names")
+        warnings.simplefilter("ignore", EmptyWindowWarning)
+        yield
