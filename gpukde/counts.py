@@ -7,11 +7,15 @@ import numpy as np
 
 from gpukde.backends.values import probe_rows
 from gpukde.selection import Selection
+from gpukde.selection.rows import merge_copies
 from gpukde.sums import Array
 from gpukde.sums.measured import Measured
 from gpukde.sums.sample import Sample
 
 FIRST_REACH = 128
+COSTLY_REACH = 256
+"""The longest range worth trying whole where each k needs a pass of its own."""
+
 FEWEST_SCORED = 4096
 RUNGS = 24
 
@@ -34,40 +38,35 @@ def choose_count(
 ) -> Selection:
     """Return the k of least loss; of equals, the smallest.
 
-    The range of k grows fourfold while its upper half holds the best. Each k up to ``every`` is tried; past that, a
-    geometric ladder and then a finer one about its best rung. Rows times k is kept near ``budget`` by scoring a
-    share of the rows, each still predicted from all the others.
+    The range of k grows fourfold while its upper half holds the best. A range within ``every`` is tried whole, and
+    a longer one by a geometric ladder, then a finer one about its best rung. Rows times k is kept near ``budget`` by
+    scoring a share of the rows, each still predicted from all the others. Copies of a row are left out together.
     """
     given = len(sample)
-    if continuous:
-        sample = without_copies(sample)
-    n = len(sample)
     if given < 2:
         raise ValueError("Cross-validation needs at least 2 rows of positive weight, got 1 sample.")
-    if n < 2:
-        return Selection(np.array(given), "cv", np.array([given]), np.zeros(1))
+    if (merged := merge_copies(sample.plain, continuous)) is not sample.plain:
+        sample = sample.like(merged)
+    n = len(sample)
     least, most = 1, n - 1 if n <= 4 * FIRST_REACH else FIRST_REACH
     while True:
         count = max(FEWEST_SCORED, budget // most)
         rows = None if n <= count else sample.xp.asarray(np.unique(probe_rows(n, count)))
-        ks = np.union1d(np.arange(1, min(most, every) + 1), _ladder(least, most))
+        ks = np.arange(1, most + 1) if most <= every else _ladder(least, most, RUNGS)
         scores = score(sample, ks, rows)
         # Ties among the distances make the scores level, and a level stretch is no minimum.
         if most == n - 1 or scores.min() == 0 or scores[2 * ks > most].min() > scores.min() * (1 + 1e-9):
             break
         least, most = most // 4, min(4 * most, n - 1)
-    best = scores.argmin()
+    best = int(scores.argmin())
     if len(finer := np.setdiff1d(_ladder(ks[max(best - 1, 0)], ks[min(best + 1, len(ks) - 1)], RUNGS // 2), ks)):
         order = np.argsort(ks := np.concatenate([ks, finer]))
         ks, scores = ks[order], np.concatenate([scores, score(sample, finer, rows)])[order]
     # A merged row stands for given / n of the rows that the model will search.
     ks = np.rint(ks * (given / n)).astype(np.int64)
-    return Selection(ks[scores.argmin()], "cv", ks, scores)
+    scored = None if rows is None else len(rows)
+    return Selection(ks[scores.argmin()], "cv", ks, scores, "cv", np.ones(len(ks), dtype=bool), scored)
 
 
-def without_copies(sample: Sample | Measured) -> Sample | Measured:
-    return sample
-
-
-def _ladder(low: int, high: int, rungs: int = RUNGS) -> np.ndarray:
+def _ladder(low: int, high: int, rungs: int) -> np.ndarray:
     return np.unique(np.rint(np.geomspace(low, high, rungs)).astype(np.int64))

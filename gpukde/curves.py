@@ -42,7 +42,7 @@ class SemiMetric(BaseEstimator, ABC):
     grid: Any
 
     def learn(self, backend: Backend, curves: Points) -> LinearMap:
-        """Return the map for these training curves, whose weights are positive and whose values are the responses."""
+        """Return the map for training curves of positive weight. Their values, if any, are the responses."""
         probe = backend.to_host(curves.coordinates[backend.xp.asarray(probe_rows(len(curves), 65))])
         return LinearMap(np.sort(probe, axis=0)[len(probe) // 2], np.ascontiguousarray(self._matrix(backend, curves)))
 
@@ -134,8 +134,8 @@ class _Projection(SemiMetric):
     n_components: int = 3
     grid: Any = None
 
-    def _factor(self, backend: Backend, curves: Points, responses: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return a small table with the cross-products of the centred, weighted curves and then the responses.
+    def _factor(self, backend: Backend, curves: Points) -> tuple[np.ndarray, np.ndarray]:
+        """Return a small table with the cross-products of the centred, weighted curves, and then of any responses.
 
         Also return the factor that each column of the curves has been given for its share of the grid.
         """
@@ -147,7 +147,7 @@ class _Projection(SemiMetric):
             )
         roots = np.ones(d) if self.grid is None else self._trapezoid_roots(curves)
         table = (curves.coordinates - curves.coordinates[0]) * xp.asarray(roots)
-        if responses and curves.values is not None:
+        if curves.values is not None:
             table = xp.concatenate([table, curves.values.T - curves.values[:, 0]], axis=1)
         weights = xp.ones(n) if curves.weights is None else curves.weights
         table -= weights @ table / curves.total_weight
@@ -162,7 +162,7 @@ class PCA(_Projection):
     """
 
     def _matrix(self, backend: Backend, curves: Points) -> np.ndarray:
-        table, roots = self._factor(backend, curves, responses=False)
+        table, roots = self._factor(backend, curves)
         _, spreads, axes = np.linalg.svd(table, full_matrices=False)
         # An axis along which the training curves do not vary is arbitrary.
         axes *= (spreads > NEGLIGIBLE * spreads[0])[:, None]
@@ -177,7 +177,7 @@ class PLS(_Projection):
     """
 
     def _matrix(self, backend: Backend, curves: Points) -> np.ndarray:
-        table, roots = self._factor(backend, curves, responses=True)
+        table, roots = self._factor(backend, curves)
         x, y = np.split(table, [len(roots)], axis=1)
         least = NEGLIGIBLE * np.linalg.norm(x) * np.linalg.norm(y)
         rotations, loadings = np.zeros((2, len(roots), self.n_components))

@@ -1,7 +1,8 @@
 """From an estimator's ``metric`` to the rows that it sums or searches over, and to their queries."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from sklearn.utils import Tags
@@ -9,16 +10,18 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends.protocol import Backend
 from gpukde.base import TableEstimator, weighted_sample
-from gpukde.curves import LinearMap, SemiMetric
+from gpukde.curves import PLS, LinearMap, SemiMetric
 from gpukde.inputs import Library, Table, read_table
 from gpukde.metrics import NAMED_EXPONENTS, is_norm, norm_exponent
 from gpukde.sums import Array, Queries, Sample
+from gpukde.sums.adaptive import batches
 from gpukde.sums.measured import Measured, Scores
 
 CALL_NUMBERS = 2**23
 
 
-class _Called(NamedTuple):
+@dataclass(frozen=True)
+class _Called:
     """Distances from a user's function, which gets blocks in the library that the training data came in."""
 
     function: Callable[[Any, Any], Any]
@@ -36,7 +39,7 @@ class _Called(NamedTuple):
             if table.flat or table.array.shape != shape:
                 raise ValueError(
                     f"A callable metric takes two blocks of rows and returns all their distances: here shape {shape}, "
-                    f"not {tuple(getattr(result, 'shape', np.shape(table.low)))}. For a function of two single rows, use "
+                    f"not {tuple(getattr(result, 'shape', ()))}. For a function of two single rows, use "
                     "lambda a, b: scipy.spatial.distance.cdist(a, b, function)."
                 )
             _refuse_negative(table.low.min(), "the result of metric")
@@ -44,8 +47,9 @@ class _Called(NamedTuple):
         return distances
 
 
-class _Precomputed(NamedTuple):
-    """Distances from the training matrix. A point's one coordinate is its row number in it.
+@dataclass(frozen=True)
+class _Precomputed:
+    """Distances from the training matrix. A point's one coordinate is its row number in it, or its first copy's.
 
     A query is either such a point or a row of distances to all the training rows.
     """
@@ -79,10 +83,12 @@ class MetricEstimator(TableEstimator):
         if _is_precomputed(metric):
             if table.array.shape[1] != n:
                 raise ValueError(
-                    f"With metric='precomputed', X must be the square matrix of distances, got shape {table.array.shape}."
+                    f"With metric='precomputed', X must be a square matrix of distances, got {table.array.shape}."
                 )
             _refuse_negative(table.low.min(), "X under metric='precomputed'")
-            table = Table(xp.arange(n, dtype=np.float64)[:, None], np.zeros(1), np.full(1, n - 1.0), False)
+            table = Table(
+                _first_copies(xp, table.array).astype(np.float64)[:, None], np.zeros(1), np.full(1, n - 1.0), False
+            )
         plain, kept = weighted_sample(backend, table, weights, values)
         # Leave-one-out answers for every row given, so the rows of weight zero are kept aside.
         self._dropped = None
@@ -90,11 +96,22 @@ class MetricEstimator(TableEstimator):
             dropped = xp.flatnonzero(weights == 0)
             self._dropped = backend.to_host(dropped), backend.to_host(table.array[dropped])
         if isinstance(metric, SemiMetric):
-            self._map, curves = metric.learn(backend, plain.points), plain.points
+            curves = plain.points
+            targets = self._targets(xp, curves.values) if isinstance(metric, PLS) else None
+            self._map = metric.learn(backend, replace(curves, values=targets))
             return Scores(backend, self._map(xp, curves.coordinates), curves.weights, curves.values)
         if _is_precomputed(metric):
             return Measured(plain, _Precomputed(Sample(backend, given.array, extent=(given.low, given.high))))
-        return Measured(plain, _Called(metric, self._library)) if callable(metric) else plain
+        if not callable(metric):
+            return plain
+        distances, few = _Called(metric, self._library), plain.take(xp.arange(min(len(plain), 3)))
+        # A function that returns the wrong thing is better refused now than at the first prediction.
+        distances(few, few.points.coordinates[:2])
+        return Measured(plain, distances)
+
+    def _targets(self, xp: Any, values: Array) -> Array:
+        """Return the (C, n) responses that a supervised semi-metric learns from, given the value columns."""
+        return values
 
     def _queries(self, X: Any) -> Queries:
         """Return the rows of X as queries of the fitted sample."""
@@ -119,7 +136,7 @@ class MetricEstimator(TableEstimator):
 
     def _kept_rows(self) -> np.ndarray:
         """Return the number that each of the sample's rows had in X."""
-        dropped = [] if self._dropped is None else self._dropped[0]
+        dropped = np.empty(0, np.int64) if self._dropped is None else self._dropped[0]
         return np.delete(np.arange(len(self._sample) + len(dropped)), dropped)
 
     def _read_axes(
@@ -144,6 +161,17 @@ class MetricEstimator(TableEstimator):
 
 
 _NAMES = {"curves": "a semi-metric for curves", "callable": "a callable metric", "precomputed": "metric='precomputed'"}
+
+
+def _first_copies(xp: Any, matrix: Array) -> Array:
+    """Return each row's number, or that of an earlier row with the same distances to and from all the rows."""
+    own, closest = xp.arange(len(matrix)), matrix.argmin(axis=1)
+    suspects = xp.flatnonzero(closest < own)
+    for span in batches(len(suspects), 4 * len(matrix)):
+        rows, twins = suspects[span], closest[suspects[span]]
+        alike = (matrix[rows] == matrix[twins]).all(axis=1) & (matrix[:, rows] == matrix[:, twins]).all(axis=0)
+        own[rows] = xp.where(alike, twins, rows)
+    return own
 
 
 def _is_precomputed(metric: Any) -> bool:

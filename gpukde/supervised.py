@@ -10,7 +10,7 @@ import numpy as np
 
 from gpukde.backends.protocol import Backend
 from gpukde.bandwidth import Nearest, Window
-from gpukde.counts import FIRST_REACH, check_count, choose_count
+from gpukde.counts import COSTLY_REACH, check_count, choose_count
 from gpukde.inputs import Table
 from gpukde.kernels import get_kernel
 from gpukde.metrics import is_norm
@@ -56,6 +56,8 @@ class SupervisedEstimator(MetricEstimator, KernelEstimator):
         self._fit_bandwidth(sample, self._p, partial(select_supervised, loss=loss), None if by_norm else "scalar")
         if not by_norm:
             self.bandwidth_ = float(self.bandwidth_[0])
+            if (chosen := self.selection_) is not None:
+                self.selection_ = replace(chosen, bandwidth=self.bandwidth_, candidates=chosen.candidates[:, 0])
         self._sample = sample
 
     def _refuse_shapes(self, wrap: object, setting: str) -> None:
@@ -74,7 +76,7 @@ class SupervisedEstimator(MetricEstimator, KernelEstimator):
 
         k, self.selection_ = self.bandwidth.k, None
         if k == "cv":
-            every = len(rows) if len(rows) <= 4 * FIRST_REACH else 0
+            every = COSTLY_REACH if len(rows) <= COSTLY_REACH else 0
             chosen = choose_count(rows, scores, every=every, budget=SCORED_NEIGHBOURS, continuous=loss.continuous)
             k = int(chosen.bandwidth)
             self.selection_ = replace(chosen, bandwidth=Nearest(k))  # type: ignore[arg-type]
@@ -106,7 +108,7 @@ class SupervisedEstimator(MetricEstimator, KernelEstimator):
 
 
 def _require_one_number(bandwidth: Any) -> None:
-    if isinstance(bandwidth, list | tuple) or getattr(bandwidth, "ndim", 0):
+    if isinstance(bandwidth, list | tuple) or getattr(bandwidth, "shape", None):
         raise ValueError(
             "bandwidth must be one number under a metric that is not a norm: one per column, or a matrix, has no "
             "meaning there."

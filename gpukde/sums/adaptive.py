@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backends.protocol import Neighbours
-from gpukde.backends.values import TOTAL, Array, Points, Queries, Sums, Term
+from gpukde.backends.protocol import Backend, Neighbours
+from gpukde.backends.values import TOTAL, Array, Queries, Sums, Term
 from gpukde.bandwidth import Window
 from gpukde.progress import progress
 from gpukde.sums.measured import Measured
@@ -16,6 +16,7 @@ from gpukde.sums.sample import Sample
 from gpukde.sums.summable import Score, Summable
 
 BATCH_NEIGHBOURS = 2**24
+REPEAT_PROBE = 1024
 JUST_PAST = 1 + 1e-12
 
 
@@ -57,7 +58,7 @@ class Adaptive(Summable):
     def scan(
         self, queries: Queries, windows: Sequence[Window], rtol: float, terms: Sequence[Term] = TOTAL
     ) -> Iterator[tuple[int, Sums]]:
-        """The windows share one search."""
+        """The windows share one search, and come back in their own order."""
         for index, inner, widened in radii_scan(self, queries, windows):
             yield index, inner.sums(widened, windows[index], rtol, terms)
 
@@ -65,12 +66,11 @@ class Adaptive(Summable):
         if self._scored is None:
             return super().loo_means(windows, rtol, terms, score)
         rows = self.plain.take(self._scored).points
-        means = np.empty((len(windows), 0))
-        for index, sums in self.scan(self.own_queries(leave_out=True), windows, rtol, terms):
-            found = [_mean(rows, part) for part in score(self.xp, sums, rows, windows[index])]
-            means = means if means.size else np.empty((len(windows), len(found)))
-            means[index] = found
-        return means
+        totals = [
+            [float((part * rows.amounts(0)).sum()) for part in score(self.xp, sums, rows, windows[index])]
+            for index, sums in self.scan(self.own_queries(leave_out=True), windows, rtol, terms)
+        ]
+        return np.array(totals) / rows.total_weight
 
 
 def with_radii(sample: Summable, queries: Queries, window: Window) -> tuple[Summable, Queries]:
@@ -88,10 +88,13 @@ def radii_scan(
     radii = {}
     if ks and queries.radii is None:
         assert isinstance(inner, Sample | Measured)
-        radii = dict(zip(ks, midway_radii(inner, queries, ks, windows[0].p), strict=True))
+        distinct, copies = distinct_queries(inner.backend, queries)
+        radii = dict(zip(ks, midway_radii(inner, distinct, ks, windows[0].p), strict=True))
     for index, window in enumerate(windows):
-        searched = radii and isinstance(window, NearestWindow)
-        yield index, inner, replace(queries, radii=radii[window.k]) if searched else queries  # type: ignore[attr-defined]
+        if radii and isinstance(window, NearestWindow):
+            yield index, inner, replace(queries, radii=radii[window.k][copies])
+        else:
+            yield index, inner, queries
 
 
 def batches(m: int, numbers_each: int) -> Iterator[slice]:
@@ -101,6 +104,25 @@ def batches(m: int, numbers_each: int) -> Iterator[slice]:
         for start in range(0, m, step):
             yield slice(start, start + step)
             advance()
+
+
+def distinct_queries(backend: Backend, queries: Queries) -> tuple[Queries, Any]:
+    """Return the queries without repeats, if a probe finds many, and the index that restores them.
+
+    Queries repeat where data are rounded, which is also where each has a great many ties to go through.
+    """
+    xp, (m, d) = backend.xp, queries.coordinates.shape
+    if m <= REPEAT_PROBE or queries.exclude is not None or d > REPEAT_PROBE:
+        return queries, slice(None)
+    direction = xp.asarray(np.random.default_rng(0).normal(size=d))
+    probe = queries.coordinates[xp.arange(REPEAT_PROBE) * (m // REPEAT_PROBE)] @ direction
+    if len(np.unique(backend.to_host(probe))) < 0.99 * REPEAT_PROBE:
+        _, first, copies = xp.unique(queries.coordinates @ direction, return_index=True, return_inverse=True)
+        # Rows that differ may share a projection. They stand for themselves.
+        others = xp.flatnonzero((queries.coordinates[first[copies]] != queries.coordinates).any(axis=1))
+        copies[others] = len(first) + xp.arange(len(others))
+        return queries.take(xp.concatenate([first, others])), copies
+    return queries, slice(None)
 
 
 def midway_radii(sample: Sample | Measured, queries: Queries, ks: Sequence[int], p: float) -> Array:
@@ -134,7 +156,3 @@ def tie_ends(xp: Any, distances: Array, columns: Array) -> Array:
     last[:, :-1] = distances[:, 1:] != distances[:, :-1]
     ends, starts = xp.flatnonzero(last), xp.arange(m)[:, None] * count
     return ends[xp.searchsorted(ends, starts + columns)] - starts + 1
-
-
-def _mean(rows: Points, numbers: Array) -> float:
-    return float((numbers * rows.amounts(0)).sum()) / rows.total_weight

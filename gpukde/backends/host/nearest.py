@@ -54,7 +54,9 @@ class _Search:
             kinds = [KdScreen, KdScreen] if wanted < WALK_FROM or d > 4 else []
         else:
             kinds = [ProductScreen, _double_product] if self.p == 2 else [PairScreen, PairScreen]
-        for kind, count in zip(kinds, (wanted + 1 + (d > 4) * (2 + wanted // 64), 2 * wanted + 32), strict=False):
+        for kind, count in zip(
+            kinds, (wanted + 1 + (ProductScreen in kinds) * (6 + wanted // 8), 2 * wanted + 32), strict=False
+        ):
             if 2 * count <= n and (self.after is None or count > wanted + 31):
                 yield kind, count
 
@@ -95,8 +97,8 @@ class _Search:
         def work(tile: np.ndarray) -> None:
             q, reach = np.ascontiguousarray(self.queries.coordinates[tile].T), known[tile]
             best = np.empty((len(tile), 0)), np.empty((len(tile), 0), np.int64)
-            corners = (q, q) if d <= 8 else (q.min(axis=1, keepdims=True), q.max(axis=1, keepdims=True))
-            for leaves in tree.near(*corners, ones, self.p, lambda: reach):
+            low, high = (q, q) if d <= 8 else (q.min(axis=1, keepdims=True), q.max(axis=1, keepdims=True))
+            for leaves in tree.near(low, high, ones, self.p, lambda: reach):
                 rows = tree.rows[leaves].ravel()
                 order = np.argsort(rows)[: np.count_nonzero(rows < n)]
                 rows, x = rows[order], tree.coordinates[:, leaves].reshape(d, -1)[:, order]
@@ -104,10 +106,10 @@ class _Search:
                 more = _first(distances, np.broadcast_to(rows, distances.shape), k)
                 best = np.hstack([best[0], more[0]]), np.hstack([best[1], more[1]])
                 if best[0].shape[1] >= k:
-                    reach = np.minimum(reach, np.partition(best[0], k - 1, axis=1)[:, k - 1])
+                    np.minimum(reach, np.partition(best[0], k - 1, axis=1)[:, k - 1], out=reach)
                 if best[0].shape[1] > 3 * k:
                     by_row = np.argsort(best[1], axis=1)
-                    best = _first(*(np.take_along_axis(part, by_row, axis=1) for part in best), k)
+                    best = _first(np.take_along_axis(best[0], by_row, 1), np.take_along_axis(best[1], by_row, 1), k)
             self._keep(tile, *best)
 
         size = max(1, min(BLOCK_NUMBERS // k, 32 if tree.ordered else max(16, 2**16 // n)))

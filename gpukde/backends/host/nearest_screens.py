@@ -42,7 +42,8 @@ class PairScreen:
         distances, rows = (
             NearestNeighbors(n_neighbors=count, algorithm="brute", p=p).fit(self.points).kneighbors(queries)
         )
-        return rows, np.where(distances[:, -1] < 1e9, distances[:, -1] * SLACK, 0.0)
+        overflow = 1e300 if p == np.inf else 1e300 ** (1 / p)
+        return rows, np.where(distances[:, -1] < overflow, distances[:, -1] * SLACK, 0.0)
 
 
 class ProductScreen:
@@ -73,7 +74,7 @@ class ProductScreen:
 
     def propose(self, queries: np.ndarray, count: int, p: float) -> tuple[np.ndarray, np.ndarray]:
         (n, width), m, centred = self.factors.shape, len(queries), self._centred(queries)
-        right = np.ones((width, m), self.dtype)
+        right: np.ndarray = np.ones((width, m), self.dtype)
         right[:-1] = -2 * centred.T
         done = min(n, max(512, 8 * count))
         bounds, places = _least(right.T @ self.factors[:done].T, np.broadcast_to(np.arange(done), (m, done)), count)

@@ -1,0 +1,175 @@
+"""Means and quantiles over each query's k nearest rows, every row tied with the k-th included.
+
+One search lists a neighbour more than the largest k. Ties that end within the list are read off it. Those that run to
+its end may go on for thousands of rows, so they are summed under a rectangular window that just holds them.
+"""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpukde.backends.values import Array, Queries, Term
+from gpukde.bandwidth import Window
+from gpukde.kernels import KERNELS
+from gpukde.sums.adaptive import batches, distinct_queries, tie_ends
+from gpukde.sums.measured import Measured
+from gpukde.sums.quantiles import TIE, in_order, kernel_quantiles
+from gpukde.sums.sample import Sample
+from gpukde.sums.summable import Summable
+
+EXACT = 1e-12
+CLASSES_AT_ONCE = 15
+# In more dimensions a window skips little and ties are few, so a somewhat longer list is tried first.
+FEW_DIMENSIONS = 3
+FURTHER = 24
+LEAST_RADIUS = 1e-170
+"""Less than any positive distance whose square does not underflow, and far from underflowing itself."""
+
+
+class Summary(ABC):
+    """``size`` numbers that sum up the value columns of a neighbourhood, under the norm with exponent ``p``."""
+
+    size: int
+
+    def __init__(self, sample: Sample | Measured, p: float) -> None:
+        assert sample.points.values is not None
+        self.sample, self.xp, self.values, self.p = sample, sample.xp, sample.points.values, p
+        self.window = Window(KERNELS["rectangular"], np.ones(len(sample.points.low)), p)
+
+    def at(self, queries: Queries, k: int, finish: Callable[[Array], Array] = lambda part: part) -> Array:
+        """Return the (size, m) summaries for one k, or what ``finish`` makes of them, a batch at a time."""
+        queries, copies = distinct_queries(self.sample.backend, queries)
+        parts = [finish(part[..., 0]) for _, part in self.scan(queries, np.array([k]))]
+        return self.xp.concatenate(parts or [finish(self.xp.empty((self.size, 0)))], axis=-1)[..., copies]
+
+    def scan(self, queries: Queries, ks: np.ndarray) -> Iterator[tuple[slice, Array]]:
+        """Yield spans of the queries with their (size, queries, len(ks)) summaries. ``ks`` increase."""
+        count = int(ks[-1]) + 1
+        for span in batches(len(queries), 6 * count + 2 * self.size * len(ks)):
+            yield span, self._searched(queries.take(span), ks, count)
+
+    def _searched(self, queries: Queries, ks: np.ndarray, wanted: int) -> Array:
+        xp, available = self.xp, len(self.sample) - (queries.exclude is not None)
+        count, first_search = min(wanted, available), wanted == ks[-1] + 1
+        distances, rows = self.sample.nearest(queries, count, self.p)
+        if len(ks) == 1 and first_search and count < available:
+            results, unfinished = self._listed(rows[:, :-1], None), distances[:, -2:-1] == distances[:, -1:]
+        else:
+            ends = tie_ends(xp, distances, xp.asarray(ks - 1))
+            results, unfinished = self._listed(rows, ends), ends == count
+        if count == available or not len(tied := xp.flatnonzero(unfinished[:, -1])):
+            return results
+        if first_search and len(self.window.bandwidth) > FEW_DIMENSIONS:
+            results[:, tied] = self._searched(queries.take(tied), ks, count + FURTHER)
+        else:
+            radii = xp.maximum(xp.nextafter(distances[tied, -1], math.inf), LEAST_RADIUS)
+            whole = self._within(replace(queries.take(tied), radii=radii))
+            results[:, tied] = xp.where(unfinished[tied], whole[..., None], results[:, tied])
+        return results
+
+    @abstractmethod
+    def _listed(self, rows: Array, ends: Array | None) -> Array:
+        """Return (size, m, J) summaries of the first ``ends`` (m, J) of each query's rows; of all, if None."""
+
+    @abstractmethod
+    def _within(self, queries: Queries) -> Array:
+        """Return (size, m) summaries of the rows nearer than each query's radius."""
+
+
+class Means(Summary):
+    """The weighted mean of each value column."""
+
+    def __init__(self, sample: Sample | Measured, p: float) -> None:
+        super().__init__(sample, p)
+        self.size = len(self.values)
+
+    def _listed(self, rows: Array, ends: Array | None) -> Array:
+        xp, given = self.xp, self.sample.points.weights
+
+        def added(numbers: Array) -> Array:
+            if ends is None:
+                return (numbers @ xp.ones(rows.shape[1]))[:, None]
+            return xp.take_along_axis(xp.cumsum(numbers, axis=1), ends - 1, axis=1)
+
+        if given is None:
+            return xp.stack([added(column[rows]) for column in self.values]) / (rows.shape[1] if ends is None else ends)
+        weights = given[rows]
+        return xp.stack([added(column[rows] * weights) for column in self.values]) / added(weights)
+
+    def _within(self, queries: Queries) -> Array:
+        return self.sample.sums(queries, self.window, EXACT, [Term(c) for c in range(self.size + 1)]).means()
+
+
+class Shares(Summary):
+    """The weighted share of each class. One value column holds ``class number / classes``, however many there are."""
+
+    def __init__(self, sample: Sample | Measured, p: float, classes: int) -> None:
+        super().__init__(sample, p)
+        self.size = classes
+
+    def _listed(self, rows: Array, ends: Array | None) -> Array:
+        xp, given, m = self.xp, self.sample.points.weights, len(rows)
+        codes = class_numbers(xp, self.values[0][rows], self.size)
+        weights = xp.ones(rows.shape) if given is None else given[rows]
+        if ends is None:
+            cells = (codes * m + xp.arange(m)[:, None]).ravel()
+            totals = xp.bincount(cells, weights.ravel(), self.size * m).reshape(self.size, m, 1)
+        else:
+            running = (xp.cumsum(weights * (codes == code), axis=1) for code in range(self.size))
+            totals = xp.stack([xp.take_along_axis(counts, ends - 1, axis=1) for counts in running])
+        return totals / totals.sum(axis=0)
+
+    def _within(self, queries: Queries) -> Array:
+        xp, sample, parts = self.xp, self.sample, []
+        codes = class_numbers(xp, self.values[0], self.size)
+        for first in range(0, self.size, CLASSES_AT_ONCE):
+            indicators = codes == xp.arange(first, min(first + CLASSES_AT_ONCE, self.size))[:, None]
+            marked = sample.like(sample.plain.with_values(indicators.astype(np.float64)))
+            parts.append(Means(marked, self.p)._within(queries))
+        return xp.concatenate(parts)
+
+
+def class_numbers(xp: Any, values: Array, classes: int) -> Array:
+    """Return the class numbers in a value column of `Shares`."""
+    return xp.rint(values * classes).astype(np.int64)
+
+
+class Quantiles(Summary):
+    """For each value column and then each level, the least value at which the running weight reaches that share."""
+
+    def __init__(self, sample: Sample | Measured, p: float, levels: Sequence[float]) -> None:
+        super().__init__(sample, p)
+        self.levels, self.size = levels, len(self.values) * len(levels)
+
+    def _listed(self, rows: Array, ends: Array | None) -> Array:
+        xp, given, (m, count) = self.xp, self.sample.points.weights, rows.shape
+        results = xp.empty((len(self.values), len(self.levels), m, 1 if ends is None else ends.shape[1]))
+        for column, found in zip(self.values, results, strict=True):
+            values = column[rows]
+            order = xp.argsort(values, axis=1)
+            values = xp.take_along_axis(values, order, axis=1)
+            weights = xp.ones((1, count)) if given is None else given[xp.take_along_axis(rows, order, axis=1)]
+            for j in range(results.shape[-1]):
+                running = xp.cumsum(weights if ends is None else weights * (order < ends[:, j : j + 1]), axis=1)
+                for t, level in enumerate(self.levels):
+                    first = (running >= running[:, -1:] * (level * (1 - TIE))).argmax(axis=1)
+                    found[t, :, j] = values[xp.arange(m), first]
+        return results.reshape(self.size, m, -1)
+
+    @functools.cached_property
+    def _ordered(self) -> list[tuple[Summable, Array]]:
+        """For each value column, the rows in its order, and where each row went."""
+        sorted_by = (in_order(self.sample.like(self.sample.plain.with_values(c[None]))) for c in self.values)
+        return [(ordered, self.xp.argsort(order)) for ordered, order in sorted_by]
+
+    def _within(self, queries: Queries) -> Array:
+        parts = []
+        for ordered, places in self._ordered:
+            renumbered = queries if queries.exclude is None else replace(queries, exclude=places[queries.exclude])
+            parts += [found for _, found in kernel_quantiles(ordered, renumbered, [self.window], EXACT, self.levels)]
+        return self.xp.concatenate(parts)
