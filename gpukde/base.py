@@ -8,11 +8,17 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gpukde.backends import get_backend
+from gpukde.backends import HOST, get_backend
 from gpukde.backends.protocol import Backend
+from gpukde.batches import NeedsSlabs, batch_size
 from gpukde.grid import Grid, check_axes, default_nodes, node_counts, occupied_range
 from gpukde.inputs import Library, Table, read_table, read_weights
+from gpukde.responses import Responses
+from gpukde.streaming import read_chunks, require_room
 from gpukde.sums import Array, Sample, Summable
+from gpukde.sums.chunked.sample import Chunked
+
+SMALL_RESULT_BYTES = 2**27
 
 
 class TableEstimator(BaseEstimator):
@@ -23,10 +29,20 @@ class TableEstimator(BaseEstimator):
     _sample: Summable
 
     @property
+    def _sums_per_query(self) -> int:
+        """About how many numbers the work on one query holds beside its coordinates. It sizes batches."""
+        return 1
+
+    @property
+    def _sums_again(self) -> bool:
+        """Whether one call's sums may lead it to ask for more."""
+        return False
+
+    @property
     def backend_(self) -> str:
         """The backend that runs: "cuda" or "numpy"."""
         check_is_fitted(self)
-        return self._sample.backend.name
+        return self._sample.outline.workers if isinstance(self._sample, Chunked) else self._sample.backend.name
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_sample" in vars(self)
@@ -39,14 +55,26 @@ class TableEstimator(BaseEstimator):
         """Return the backend, a copy of X on it, and weights in [0, 1]. The model counts as unfitted from here."""
         self.__dict__.pop("_sample", None)
         backend = get_backend(self.backend)
+        require_room(X, backend, type(self).__name__)
         table = read_table(X, "X", backend, copy=True)
         weights = read_weights(sample_weight, len(table.array), backend)
+        self._note_columns(X, table.array.shape[1])
+        return backend, table, weights
+
+    def _read_chunks(self, X: Any, sample_weight: Any, y: Any = None) -> tuple[Chunked, Responses | None] | None:
+        """Return the rows in chunks and y's scaling, or None if they are better held whole, by `_read_rows`."""
+        self.__dict__.pop("_sample", None)
+        found = read_chunks(X, sample_weight, y, self.backend)
+        if found is not None:
+            self._note_columns(X, len(found[0].points.low))
+        return found
+
+    def _note_columns(self, X: Any, count: int) -> None:
         self.__dict__.pop("feature_names_in_", None)
         if hasattr(X, "columns"):
             validate_data(self, X, skip_check_array=True)
-        self.n_features_in_ = table.array.shape[1]
+        self.n_features_in_ = count
         self._library = Library.of(X)
-        return backend, table, weights
 
     def _read_queries(self, X: Any) -> Array:
         check_is_fitted(self)
@@ -81,14 +109,23 @@ class TableEstimator(BaseEstimator):
         counts = node_counts(default_nodes(d) if grid is None else grid, d)
         axes = () if counts else check_axes(grid, d)
         nodes = math.prod(counts or map(len, axes))
-        needed = 8 * nodes * (2 * columns + 3)
-        if needed > 2**27 and needed > (free := sample.backend.free_memory()):
+        # The result is held twice while its slabs are joined.
+        needed, home = 16 * nodes * columns, sample.backend if self._library.on_device else HOST
+        if needed > SMALL_RESULT_BYTES and needed > (free := home.free_memory()):
             raise ValueError(
                 f"grid has {nodes:,} nodes, needing {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. "
                 "Use fewer nodes, or evaluate at chosen points."
             )
-        if not counts:
-            return axes
+        if counts:
+            axes = self._even_axes(counts, margins, limits)
+        if size := batch_size(sample.backend, nodes, d + columns):
+            raise NeedsSlabs(axes, size)
+        return axes
+
+    def _even_axes(
+        self, counts: Sequence[int], margins: Any, limits: Sequence[tuple[float, float]] | None
+    ) -> tuple[np.ndarray, ...]:
+        sample = self._sample
         low, high = occupied_range(sample.plain.cloud.probe, sample.points.low, sample.points.high)
         low, high = low - margins, high + margins
         if limits is not None:

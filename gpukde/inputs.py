@@ -46,7 +46,7 @@ class Library(NamedTuple):
         module = sys.modules.get(self.package or "")
         if module is None or not hasattr(module, "from_dlpack"):
             return backend.to_host(result)
-        result = backend.xp.ascontiguousarray(result)
+        result = (np if isinstance(result, np.ndarray) else backend.xp).ascontiguousarray(result)
         if not self.on_device:
             return module.from_dlpack(backend.to_host(result))
         if not isinstance(result, np.ndarray):
@@ -58,6 +58,15 @@ class Library(NamedTuple):
 def is_foreign(array: Any) -> bool:
     """Whether this is another library's array, to be read through DLPack."""
     return hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+
+
+def is_dask(array: Any) -> bool:
+    return type(array).__module__.startswith("dask.")
+
+
+def is_mapped(array: Any) -> bool:
+    """Whether this is a read-only memory map, which is used where it lies."""
+    return isinstance(array, np.memmap) and not array.flags.writeable
 
 
 def check_rtol(rtol: object) -> float:
@@ -76,20 +85,16 @@ def describe_column(k: int, names: Sequence[str] | None) -> str:
 
 def read_table(data: Any, name: str, backend: Backend, *, copy: bool = False, allow_empty: bool = False) -> Table:
     """Return ``data`` as a table, a 1-D array as one column. ``name`` is the argument's, for messages."""
-    array = _numbers(data, name, allow_empty)
-    if array.ndim > 2:
-        raise ValueError(
-            f"{name} must be 1-D or 2-D, got shape {tuple(array.shape)}. Reshape it to one row per observation."
-        )
+    array = read_numbers(data, name, allow_empty)
     flat = array.ndim < 2
-    array = backend.asarray(array, copy)
+    array = backend.fetch(array)() if is_mapped(data) and array.ndim else backend.asarray(array, copy)
     array = array.reshape(-1, 1) if flat else array
     n, d = array.shape
     if d == 0 or (n == 0 and not allow_empty):
         raise ValueError(f"{name} is empty: it has shape {(n, d)}.")
     low, high = backend.extent(array) if n else (np.zeros(d), np.zeros(d))
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
-        raise ValueError(_not_finite(backend, array, name, column_names(data), np.isfinite(low) & np.isfinite(high)))
+        raise ValueError(not_finite(backend, array, name, column_names(data), np.isfinite(low) & np.isfinite(high)))
     return Table(array, low, high, flat)
 
 
@@ -98,21 +103,40 @@ def read_weights(weights: Any, n: int, backend: Backend) -> Array | None:
     if weights is None:
         return None
     table = read_table(np.full(n, weights) if isinstance(weights, Real) else weights, "sample_weight", backend)
-    if not table.flat or len(table.array) != n:
-        shape = table.array.shape[: 1 if table.flat else 2]
-        raise ValueError(f"sample_weight must have one entry for each of the {n} rows, got shape {shape}.")
-    if table.low[0] < 0:
-        raise ValueError(
-            f"sample_weight has negative entries (the least is {table.low[0]:g}). Weights must be zero or more."
-        )
-    if table.high[0] == 0:
-        raise ValueError("sample_weight is all zero. At least one weight must be positive.")
+    check_weight_shape(table.array.shape[: 1 if table.flat else 2], n)
+    check_weight_range(table.low[0], table.high[0])
     return None if table.low[0] == table.high[0] else table.array.ravel() / table.high[0]
+
+
+def check_weight_shape(shape: tuple[int, ...], n: int) -> None:
+    if shape != (n,):
+        raise ValueError(f"sample_weight must have one entry for each of the {n} rows, got shape {shape}.")
+
+
+def check_weight_range(least: float, greatest: float) -> None:
+    if least < 0:
+        raise ValueError(f"sample_weight has negative entries (the least is {least:g}). Weights must be zero or more.")
+    if greatest == 0:
+        raise ValueError("sample_weight is all zero. At least one weight must be positive.")
 
 
 def check_same_rows(name: str, rows: int, n: int, other: str = "X") -> None:
     if rows != n:
         raise ValueError(f"{name} has {rows} rows but {other} has {n}: inconsistent numbers of samples.")
+
+
+def read_numbers(data: Any, name: str, allow_empty: bool = False) -> Any:
+    """Return ``data`` as real numbers in at most two dimensions, if possible without a copy."""
+    array = _numbers(data, name, allow_empty)
+    check_dimensions(array, name)
+    return array
+
+
+def check_dimensions(array: Any, name: str) -> None:
+    if array.ndim > 2:
+        raise ValueError(
+            f"{name} must be 1-D or 2-D, got shape {tuple(array.shape)}. Reshape it to one row per observation."
+        )
 
 
 def _numbers(data: Any, name: str, allow_empty: bool) -> Any:
@@ -122,8 +146,10 @@ def _numbers(data: Any, name: str, allow_empty: bool) -> Any:
         return data.detach() if hasattr(data, "detach") else data
     if isinstance(data, np.ma.MaskedArray):
         data = np.ma.filled(data.astype(np.float64), np.nan)
-    if type(data) is np.ndarray and data.dtype.kind in "fiub" and data.size:
-        return data
+    if type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "fiub" and data.size:
+        return np.asarray(data)
+    if is_dask(data):
+        raise ValueError(f"{name} is a Dask collection, and here its rows are needed in one place. Compute it first.")
     if isinstance(data, Real):
         return np.array([data])
     if data is None:
@@ -144,9 +170,13 @@ def _numbers(data: Any, name: str, allow_empty: bool) -> Any:
     )
 
 
-def _not_finite(backend: Backend, array: Array, name: str, names: Sequence[str] | None, finite: np.ndarray) -> str:
+def not_finite(
+    backend: Backend, array: Array, name: str, names: Sequence[str] | None, finite: np.ndarray, first_row: int = 0
+) -> str:
+    """Return the message for a table whose columns are not all ``finite``."""
     k = int(np.argmin(finite))
     row = int(backend.xp.argmin(backend.xp.isfinite(array[:, k])))
     kind = "NaN" if np.isnan(float(array[row, k])) else "infinity"
+    row += first_row
     place = f"row {row}" if array.shape[1] == 1 and names is None else f"{describe_column(k, names)}, row {row}"
     return f"{name} contains {kind}, first in {place}. Drop or fill such rows."

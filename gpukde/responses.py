@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukde.backends.protocol import Backend
-from gpukde.inputs import check_same_rows, read_table
+from gpukde.inputs import check_same_rows, column_names, is_dask, read_table
 from gpukde.sums import Array
 
 
@@ -15,6 +15,14 @@ class Responses(NamedTuple):
     centre: np.ndarray
     scale: np.ndarray
     flat: bool
+    names: tuple[str, ...] | None = None
+
+    @staticmethod
+    def spanning(y: Any, low: np.ndarray, high: np.ndarray, flat: bool) -> "Responses":
+        """Return the scaling of a y whose columns have these extremes."""
+        names = column_names(y) or ([str(y.name)] if _is_named(y) else None)
+        scale = np.where(high > low, high / 2 - low / 2, 1.0)
+        return Responses(low / 2 + high / 2, scale, flat, tuple(names) if names else None)
 
     def restore(self, xp: Any, values: Array, centred: bool = False) -> Array:
         """Return (C, m) values in y's units and shape. ``centred`` is for differences, such as standard errors."""
@@ -24,14 +32,23 @@ class Responses(NamedTuple):
         return values.T * xp.asarray(self.scale) + (0.0 if centred else xp.asarray(self.centre))
 
 
-def read_responses(y: Any, n: int, backend: Backend, weights: Array | None, owner: str) -> tuple[Responses, Array]:
-    """Return how y, (n,) or (n, C), is scaled, and its (C, n) values. Rows of weight zero do not set the scale."""
+def require_responses(y: Any, owner: str) -> None:
     if y is None:
         raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
+
+
+def _is_named(y: Any) -> bool:
+    """A Dask array's name is only a key."""
+    return getattr(y, "name", None) not in (None, "") and not is_dask(y)
+
+
+def read_responses(y: Any, n: int, backend: Backend, weights: Array | None, owner: str) -> tuple[Responses, Array]:
+    """Return how y, (n,) or (n, C), is scaled, and its (C, n) values. Rows of weight zero do not set the scale."""
+    require_responses(y, owner)
     table, xp = read_table(y, "y", backend), backend.xp
     check_same_rows("y", len(table.array), n)
     low, high = (table.low, table.high) if weights is None else backend.extent(table.array[weights > 0])
-    responses = Responses(low / 2 + high / 2, np.where(high > low, high / 2 - low / 2, 1.0), table.flat)
+    responses = Responses.spanning(y, low, high, table.flat)
     if len(low) == 1:
         return responses, ((table.array - float(responses.centre[0])) / float(responses.scale[0])).reshape(1, n)
     return responses, xp.ascontiguousarray(

@@ -67,12 +67,17 @@ class Summable(ABC):
         return self
 
     def row_means(self, numbers: Callable[[Any, Points], Sequence[Array]]) -> np.ndarray:
-        """Return the weighted means over all rows of ``numbers(xp, rows)``, which may see the rows in parts."""
-        return weighted_totals(numbers(self.xp, self.points), self.points) / self.total_weight
+        """Return the weighted means of ``numbers(xp, rows)`` over all the plain rows, which it may see in parts."""
+        rows = self.plain.points
+        return weighted_totals(numbers(self.xp, rows), rows) / self.total_weight
 
     def own_queries(self, leave_out: bool) -> Queries:
         """Return the points as queries, each leaving its own row out if asked."""
         return Queries(self.points.coordinates, self.xp.arange(len(self)) if leave_out else None)
+
+    def leaving_out(self, rows: Points) -> Queries:
+        """Return the rows that a `Score` was given as queries, each leaving its own row out."""
+        return self.own_queries(leave_out=True)
 
     def scan(
         self, queries: Queries, windows: Sequence[Window], rtol: float, terms: Sequence[Term] = TOTAL

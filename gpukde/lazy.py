@@ -1,0 +1,155 @@
+"""Lazy results for Dask queries.
+
+A model whose rows are in memory goes to the workers, which call its method on each block of queries. A model whose
+rows are on Dask too calls the method twice for each block: once to learn which sums it asks for, and once more when
+the graph has made them.
+"""
+
+import copy
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import cloudpickle
+import dask
+import numpy as np
+from dask.delayed import Delayed
+
+from gpukde.backends import get_backend
+from gpukde.backends.protocol import Backend
+from gpukde.backends.values import TOTAL, Queries, Sums, Term
+from gpukde.bandwidth import Window
+from gpukde.distributed import held, in_blocks, read_array, row_blocks, stacked
+from gpukde.sums import Sample, Summable
+from gpukde.sums.chunked.sample import Chunked
+from gpukde.sums.chunked.source import Stream
+
+Call = tuple[str, tuple[Any, ...], dict[str, Any]]
+"""A method's name, and its arguments after X."""
+
+
+class _Question(Exception):
+    """Carries the arguments of a call of `Summable.sums`."""
+
+
+class _Answered(Summable):
+    """Stands in for rows on Dask during one call. Its first sums are ``answer``, and any more come from ``rows``."""
+
+    def __init__(self, backend: Backend, outline: Any, rows: Chunked | None, answer: Sums | None) -> None:
+        self.backend, self.xp, self.points, self.rows = backend, backend.xp, outline, rows
+        self.answers = [answer]
+
+    def sums(self, queries: Queries, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> Sums:
+        if not self.answers:
+            assert self.rows is not None
+            return self.rows.sums(queries, window, rtol, terms)
+        if (answer := self.answers.pop()) is None:
+            raise _Question(queries, window, rtol, terms)
+        return answer
+
+    @property
+    def plain(self) -> NoReturn:
+        raise NotImplementedError
+
+    def like(self, sample: Sample) -> NoReturn:
+        raise NotImplementedError
+
+
+def lazy_rows(model: Any, name: str, X: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Return the model's method of that name on the rows of X, as Dask arrays with no block computed."""
+    X, call, rows = read_array(X, "X"), (name, arguments, options), model._sample
+    # No rows at all show the results' shapes, and any fault in the call.
+    empty = np.empty((0, *X.shape[1:]))
+    metas = _called(model, call, empty)
+    sizes = row_blocks(X, model.n_features_in_ + model._sums_per_query)
+    blocks = in_blocks(X, sizes).to_delayed().ravel()
+    sent, shared = send(model), held(call)
+    if isinstance(rows, Chunked) and rows.source.is_lazy:
+        source = rows.source
+        _, *request = _question(rows.backend, _without_rows(model), call, empty)
+        asked = [source.call(_asked, sent, shared, block) for block in blocks]
+        answers = zip(blocks, rows.promises(asked, len(X), *request), strict=True)
+        parts = [source.call(_answered, sent, shared, block, sums) for block, sums in answers]
+    else:
+        parts = [dask.delayed(_called)(sent, shared, block) for block in blocks]
+
+    def array(meta: np.ndarray, parts: Sequence[Delayed]) -> Any:
+        like = X._meta if meta.dtype.kind in "fiub" else meta
+        return stacked(parts, sizes, np.empty_like(like, meta.dtype, shape=meta.shape))
+
+    if isinstance(metas, tuple):
+        return tuple(array(meta, [part[k] for part in parts]) for k, meta in enumerate(metas))
+    return array(metas, parts)
+
+
+def send(model: Any) -> Delayed:
+    """Return the model as it is now, for the workers' own backends. Rows on Dask go along only if it may need them."""
+    rows = model._sample
+    model = _without_rows(model) if isinstance(rows, Chunked) and rows.source.is_lazy else copy.copy(model)
+    # Blocks have no column names, and the caller has been warned of that once.
+    vars(model).pop("feature_names_in_", None)
+    file = io.BytesIO()
+    _ForWorkers(file, model.backend).dump(model)
+    return dask.delayed(pickle.loads)(held(file.getvalue()))
+
+
+def with_answer(backend: Backend, model: Any, answer: Sums | None) -> Any:
+    """Return a copy of a model that was sent, which takes ``answer`` for the first sums that it asks for."""
+    model = copy.copy(model)
+    model._sample = _Answered(backend, *model._sample, answer)
+    return model
+
+
+class _ForWorkers(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, setting: str) -> None:
+        super().__init__(file)
+        self.setting = setting
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Stream):
+            raise ValueError(
+                "This model streams its rows from this machine, so its queries cannot be a Dask array. "
+                "Fit it on a Dask array too, or pass the queries as a memory map."
+            )
+        if type(value) is Sample:
+            restore, (_, *arrays) = value.__reduce__()
+            return _restored, (restore, self.setting, *arrays)
+        return super().reducer_override(value)
+
+
+def _restored(restore: Any, setting: str, *arrays: Any) -> Sample:
+    return restore(get_backend(setting).name, *arrays)
+
+
+def _without_rows(model: Any) -> Any:
+    rows, model = model._sample, copy.copy(model)
+    model._sample = rows.points, rows if model._sums_again else None
+    return model
+
+
+def _called(model: Any, call: Call, X: Any) -> Any:
+    name, arguments, options = call
+    return getattr(model, name)(X, *arguments, **options)
+
+
+def _whole(model: Any, call: Call, X: Any) -> Any:
+    """Call the method without batches, so that one set of sums answers it."""
+    name, arguments, options = call
+    return getattr(type(model), name).__wrapped__(model, X, *arguments, **options)
+
+
+def _question(backend: Backend, model: Any, call: Call, X: Any) -> tuple[Any, ...]:
+    try:
+        _whole(with_answer(backend, model, None), call, X)
+    except _Question as question:
+        return question.args
+    raise AssertionError(f"{call[0]} took no sums")
+
+
+def _asked(backend: Backend, model: Any, call: Call, X: Any) -> Queries:
+    return _question(backend, model, call, X)[0]
+
+
+def _answered(backend: Backend, model: Any, call: Call, X: Any, sums: Sums) -> Any:
+    return _whole(with_answer(backend, model, sums), call, X)
