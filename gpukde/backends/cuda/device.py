@@ -98,7 +98,7 @@ def paced(
     The first launch is sized for the worst case, and later ones by the clock.
     """
     size = LAUNCH_SECONDS * 1e11 * device.multiprocessors / instructions
-    if size >= count and (most is None or most >= count):
+    if 0 < count <= size and (most is None or most >= count):
         yield 0, count
         return
     with progress(count) as advance:

@@ -150,7 +150,8 @@ class _FastTile(_Tile):
         offsets = self.geometry.offsets
         typical = np.partition(offsets, len(offsets) * 7 // 8)[len(offsets) * 7 // 8] / min(stretches)
         distance = 1.0 if self.profile.compact else 2.5 + math.sqrt(len(self.geometry.q)) / 2
-        for self.product_type in [np.float32] * single + [np.float64, None] if self.window.p == 2 else [None]:
+        for dtype in [np.float32] * single + [np.float64, None] if self.window.p == 2 else [None]:
+            self.product_type = dtype
             if self._weight_error(typical, distance) * (30 if self.profile.compact else 1) < 0.6 * request.rtol:
                 break
 
