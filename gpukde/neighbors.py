@@ -12,6 +12,7 @@ from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends.protocol import Backend
+from gpukde.batches import by_rows, by_slabs
 from gpukde.counts import COSTLY_REACH, check_count, choose_count
 from gpukde.decision import bayes_decision, check_loss, export_labels, read_labels
 from gpukde.grid import Grid
@@ -20,7 +21,7 @@ from gpukde.quantile import check_quantile
 from gpukde.selection import Selection
 from gpukde.space import MetricEstimator
 from gpukde.sums import Array, Queries, Sample
-from gpukde.sums.adaptive import distinct_queries
+from gpukde.sums.adaptive import distinct_queries, search
 from gpukde.sums.measured import Measured
 from gpukde.sums.neighbourhoods import Means, Quantiles, Shares, Summary, class_numbers
 from gpukde.sums.nodes import Nodes
@@ -34,6 +35,7 @@ class _NeighborsEstimator(MetricEstimator, ABC):
     selection_: Selection | None
     _sample: Sample | Measured
 
+    @by_rows
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """Return the (m, k) distances and row numbers of exactly k neighbours, by distance and then by row.
 
@@ -44,11 +46,11 @@ class _NeighborsEstimator(MetricEstimator, ABC):
         k = self.n_neighbors_ if n_neighbors is None else n_neighbors
         k = check_count(k, "n_neighbors", len(sample) - (X is None))
         if X is None:
-            both = self._at_own_rows(lambda queries: xp.hstack([*sample.nearest(queries, k, self._p)]).T).T
+            both = self._at_own_rows(lambda queries: xp.hstack([*search(sample, queries, k, self._p)]).T).T
             distances, rows = xp.ascontiguousarray(both[:, :k]), both[:, k:].astype(np.int64, order="C")
         else:
             queries, copies = distinct_queries(sample.backend, self._queries(X))
-            distances, rows = (part[copies] for part in sample.nearest(queries, k, self._p))
+            distances, rows = (part[copies] for part in search(sample, queries, k, self._p))
         rows = self._export(rows if self._dropped is None else xp.asarray(self._kept_rows())[rows], X)
         return (self._export(distances, X), rows) if return_distance else rows
 
@@ -131,10 +133,12 @@ class KNeighborsRegressor(MultiOutputMixin, RegressorMixin, _NeighborsEstimator)
         self._fit_rows(backend, table, weights, values, n if self._levels is None else COSTLY_REACH, continuous=True)
         return self
 
+    @by_rows
     def predict(self, X: Any) -> Any:
         """Return an array of shape (m,), with a further axis for several responses, then one for several quantiles."""
         return self._export(self._restored(self._at(self._queries(X))), X)
 
+    @by_slabs
     def predict_grid(self, grid: Any = None) -> Grid:
         """Return the estimate on a grid: a number of nodes along each axis, or a list of increasing axes."""
         check_is_fitted(self)
@@ -180,19 +184,23 @@ class KNeighborsClassifier(ClassifierMixin, _NeighborsEstimator):
         self._fit_rows(backend, table, weights, codes[None] / len(self.classes_), len(codes), continuous=False)
         return self
 
+    @by_rows
     def predict_proba(self, X: Any) -> Any:
         """Return the (m, classes) shares, in the order of ``classes_``."""
         return self._export(self._at(self._queries(X)).T, X)
 
+    @by_rows
     def predict(self, X: Any) -> Any:
         """Return the label of least expected loss at each row of X."""
         return self._labels(self._decide(self._queries(X)), Library.of(X))
 
+    @by_slabs
     def predict_grid(self, grid: Any = None) -> Grid:
         """Return the labels on a grid: a number of nodes along each axis, or a list of increasing axes."""
         axes, codes = self._on_grid(grid, 1, self._decide)
         return replace(self._grid(axes, codes), values=self._labels(codes.reshape(*map(len, axes)), self._library))
 
+    @by_slabs
     def predict_proba_grid(self, grid: Any = None) -> Grid:
         """Return the shares on a grid, with the classes along a further, last axis."""
         check_is_fitted(self)

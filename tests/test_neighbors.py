@@ -176,6 +176,14 @@ def test_a_bad_count_is_refused_by_name(k):
         KNeighborsRegressor(k).fit(np.arange(10), np.arange(10))
 
 
+@pytest.mark.parametrize(("metric", "unit"), [("euclidean", 1e200), (Minkowski(32), 1e12)])
+def test_distances_past_the_range_of_float64_are_refused(backend, rng, metric, unit):
+    X, model = rng.normal(size=(30, 2)), KNeighborsRegressor(metric=metric, backend=backend)
+    for scale, message in (unit, "overflow"), (1 / unit, "underflow"):
+        with pytest.raises(ValueError, match=message):
+            model.fit(X * scale, X[:, 0]).predict(X * scale)
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("metric", ["euclidean", "precomputed"])
 @pytest.mark.parametrize("kind", [KNeighborsRegressor, KNeighborsClassifier])

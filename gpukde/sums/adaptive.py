@@ -106,6 +106,17 @@ def batches(m: int, numbers_each: int) -> Iterator[slice]:
             advance()
 
 
+def search(sample: Sample | Measured, queries: Queries, k: int, p: float) -> Neighbours:
+    """Return k neighbours for each query, of which there are enough. Refuse distances that float64 cannot rank."""
+    width, power = float((sample.points.high / 2 - sample.points.low / 2).max()), p if p < math.inf else 1
+    if isinstance(sample, Sample) and width and power * math.log10(width) < -220:
+        raise ValueError(f"X spans only {2 * width:.1e}, so distances under this metric underflow. Rescale X.")
+    found = sample.nearest(queries, k, p)
+    if len(queries) and float(found.distances[:, -1].max()) == math.inf:
+        raise ValueError("Some rows of X are so far apart that distances under this metric overflow. Rescale X.")
+    return found
+
+
 def distinct_queries(backend: Backend, queries: Queries) -> tuple[Queries, Any]:
     """Return the queries without repeats, if a probe finds many, and the index that restores them.
 
@@ -135,7 +146,7 @@ def midway_radii(sample: Sample | Measured, queries: Queries, ks: Sequence[int],
     count = min(max(ks) + 1, available)
     for span in batches(len(queries) if count else 0, 4 * count + 1):
         block = queries.take(span)
-        distances = sample.nearest(block, count, p).distances
+        distances = search(sample, block, count, p).distances
         # The next larger distance for the ks whose ties run to the end of the list.
         beyond = xp.full(len(block), math.inf)
         if count < available and len(tied := xp.flatnonzero(distances[:, -1] == distances[:, -2])):

@@ -16,7 +16,7 @@ import numpy as np
 from gpukde.backends.values import Array, Queries, Term
 from gpukde.bandwidth import Window
 from gpukde.kernels import KERNELS
-from gpukde.sums.adaptive import batches, distinct_queries, tie_ends
+from gpukde.sums.adaptive import batches, distinct_queries, search, tie_ends
 from gpukde.sums.measured import Measured
 from gpukde.sums.quantiles import TIE, in_order, kernel_quantiles
 from gpukde.sums.sample import Sample
@@ -56,7 +56,7 @@ class Summary(ABC):
     def _searched(self, queries: Queries, ks: np.ndarray, wanted: int) -> Array:
         xp, available = self.xp, len(self.sample) - (queries.exclude is not None)
         count, first_search = min(wanted, available), wanted == ks[-1] + 1
-        distances, rows = self.sample.nearest(queries, count, self.p)
+        distances, rows = search(self.sample, queries, count, self.p)
         if len(ks) == 1 and first_search and count < available:
             results, unfinished = self._listed(rows[:, :-1], None), distances[:, -2:-1] == distances[:, -1:]
         else:
