@@ -23,8 +23,9 @@ from gpukde.sums import Sample
 
 SELECTORS = ("auto", "plugin", "lscv", "mlcv", *RULES)
 WIDEST_DEVIATIONS = 4
-# Cross-validation is noisy, so "auto" believes it only where it finds much finer structure than the plug-in.
-FINER = 0.7
+# Cross-validation is noisy, so "auto" believes it only where it finds clearly finer structure than the plug-in.
+FINER = (0.7, 0.9)
+NOISE_MARGIN = 1.4
 # With more columns, squared error is ruled by the few closest pairs, and "auto" goes by likelihood.
 MOST_SQUARED_ERROR_COLUMNS = 4
 COLLAPSED = 0.5
@@ -73,7 +74,7 @@ def _plugin(problem: Problem, summary: Summary) -> Selection:
     return Selection.by_rule(bandwidth, "plugin")
 
 
-def _search(name: str, problem: Problem, space: Space) -> Search:
+def _search(name: str, problem: Problem, space: Space, rough: bool = False) -> Search:
     scores, rtol = {"lscv": least_squares_scores, "mlcv": likelihood_scores}[name], search_rtol(problem)
     criterion = Criterion(
         name,
@@ -82,7 +83,7 @@ def _search(name: str, problem: Problem, space: Space) -> Search:
         logarithmic=name == "mlcv",
         patience=PATIENCE,
     )
-    return Search(criterion, space, len(problem.sample))
+    return Search(criterion, space, len(problem.sample), rough=rough)
 
 
 def _valleys(search: Search) -> list[np.ndarray]:
@@ -130,16 +131,24 @@ def _by_squared_error(problem: Problem, summary: Summary, steps: np.ndarray) -> 
         plugin = density_plugin(problem, summary)
         bandwidth = capped(problem, plugin, steps)
         advance()
-        search = _search("lscv", problem, search_space(problem, summary, steps, WIDEST_DEVIATIONS, bandwidth))
+        space = search_space(problem, summary, steps, WIDEST_DEVIATIONS, bandwidth)
+        search = _search("lscv", problem, space, rough=True)
         valleys = _valleys(search)
         advance()
-        # A line's scan starts at the plug-in. If nothing narrower is better, there is nothing to refine.
-        agreed = bool(valleys) and valleys[0].min() >= 0 and search.space.size == 1
-        best = valleys[0] if agreed else _best_above_floor(search, valleys)
+        best = _best_above_floor(search, valleys)
     selection = search.record(best)
-    if best is not None and _log_ratio(selection.bandwidth, bandwidth) < math.log(FINER):
+    if best is not None and _log_ratio(selection.bandwidth, bandwidth) < _clearly_finer(bandwidth, search.score(best)):
         return selection
     return replace(selection, bandwidth=bandwidth, method="plugin", fallback=NO_OPTIMUM if best is None else None)
+
+
+def _clearly_finer(bandwidth: np.ndarray, score: float) -> float:
+    """Return the log ratio to the plug-in below which cross-validation's choice is no accident of the sample.
+
+    Its relative variance is in proportion to ``h^d R(f)`` (Scott and Terrell 1987), and the score is about ``−R(f)``.
+    """
+    noise = math.sqrt(len(bandwidth) * abs(score) * math.exp(log_determinant(bandwidth)))
+    return float(np.clip(-NOISE_MARGIN * noise, *np.log(FINER)))
 
 
 def _by_likelihood(problem: Problem, summary: Summary, steps: np.ndarray) -> Selection:

@@ -1,5 +1,6 @@
 """The range that a search covers, and the return from a share of the rows to all of them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +14,9 @@ from gpukde.selection.summary import Summary, varies
 NARROWEST = 1e-3
 
 
-def pooled_steps(problem: Problem, steps: np.ndarray) -> np.ndarray:
-    """Return the columns' rounding steps. A round kernel is kept from collapsing by its finest column."""
-    return np.full(len(steps), steps[varies(problem.sample)].min()) if problem.form == "scalar" else steps
+def pooled_steps(problem: Problem, steps: np.ndarray, pick: Callable[[np.ndarray], float] = np.max) -> np.ndarray:
+    """Return the columns' rounding steps, or for a round kernel one of them in every column."""
+    return np.full(len(steps), pick(steps[varies(problem.sample)])) if problem.form == "scalar" else steps
 
 
 def capped(problem: Problem, bandwidth: np.ndarray, floors: float | np.ndarray = 0.0) -> np.ndarray:

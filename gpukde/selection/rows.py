@@ -5,15 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukde.selection.summary import Summary, varies
+from gpukde.selection.summary import MOSTLY, POINT_MASS, Summary, varies
 from gpukde.sums import Array, Sample
 
 SEED = 0
-POINT_MASS = 0.1
-# Among values that seldom repeat, a much smaller share is a point mass too.
-LONE_POINT_MASS = 0.005
-LONE_POINT_ROWS = 20
-MOSTLY = 0.9
 
 
 class Groups(NamedTuple):
@@ -76,18 +71,37 @@ def merge_copies(sample: Sample, continuous: bool) -> Sample:
 
 
 def without_masses(summary: Summary) -> Sample:
-    """Return the rows with each point mass counted once, and with copies merged unless rounding explains them."""
-    sample, xp = summary.sample, summary.xp
-    if any(column.levels == len(sample) for column in summary.columns):
-        return sample
-    x = _coordinates(sample)
-    if _distinct(xp, x) == len(sample):
+    """Return the rows without the ties that would collapse a density's bandwidth.
+
+    A row that is a point mass counts once, and copies are merged unless rounding explains them. Where only one column
+    has the mass, the rows stay and take other values of that column.
+    """
+    rows = _counted_once(summary)
+    if summary.d == 1 or not any(column.masses for column in summary.columns):
+        return rows
+    xp, points, rng = rows.xp, rows.points, np.random.default_rng(SEED)
+    coordinates = points.coordinates.copy()
+    for k, column in enumerate(summary.columns):
+        x = coordinates[:, k]
+        if column.masses and 0 < (count := int((massed := xp.isin(x, xp.asarray(column.masses))).sum())) < len(x) - 1:
+            coordinates[massed, k] = xp.asarray(_draws(rng, rows.backend.to_host(xp.sort(x[~massed])), count))
+    return Sample(rows.backend, coordinates, points.weights, points.values)
+
+
+def _draws(rng: np.random.Generator, ordered: np.ndarray, count: int) -> np.ndarray:
+    """Return draws from between these values, which therefore add no ties."""
+    return np.interp(rng.uniform(0, len(ordered) - 1, count), np.arange(len(ordered)), ordered)
+
+
+def _counted_once(summary: Summary) -> Sample:
+    sample, xp, x = summary.sample, summary.xp, _coordinates(summary.sample)
+    if any(column.levels == len(sample) for column in summary.columns) or _distinct(xp, x) == len(sample):
         return sample
     rows, counts, weights = _groups(sample, x)
-    shares = weights / sample.points.total_weight
-    masses = (shares > POINT_MASS) & (counts > 1)
-    if int((counts == 1).sum()) > MOSTLY * len(rows):
-        masses |= (shares > LONE_POINT_MASS) & (counts > LONE_POINT_ROWS)
+    masses = weights > POINT_MASS * sample.points.total_weight
+    if summary.d == 1 and summary.columns[0].masses:
+        masses |= xp.isin(x[0][rows], xp.asarray(summary.columns[0].masses))
+    masses &= counts > 1
     if any(column.copied for column in summary.columns):
         return _reweighted(sample, rows, xp.where(masses, weights / counts, weights))
     if not bool(masses.any()):

@@ -21,7 +21,7 @@ THOROUGH_ROWS = 2000
 FINE_STEP, COARSE_STEP = math.log(2) / 2, math.log(1.8)
 # A short scan ends, at the latest, where the score has risen this far above its best.
 CLEAR_RISE = 0.03
-WIDEST_STENCIL, NARROWEST_STENCIL = 0.3, 0.05
+WIDEST_STENCIL, ROUGH_STENCIL, NARROWEST_STENCIL = 0.3, 0.15, 0.05
 LONGEST_STEP = 0.6
 MOST_COUPLED = 6
 MOST_ROUNDS = 12
@@ -46,15 +46,20 @@ class Criterion:
 class Search:
     """Minimises a criterion of ``rows`` rows over a space, and remembers what it tried.
 
-    Past ``flat_from``, a parameter that still gains by growing is tried at its ceiling.
+    Past ``flat_from``, a parameter that still gains by growing is tried at its ceiling. A ``rough`` search starts
+    near its answer, and needs it only to a few percent.
     """
 
-    def __init__(self, criterion: Criterion, space: Space, rows: int, flat_from: np.ndarray | None = None) -> None:
-        self.criterion, self.space, self.rows = criterion, space, rows
+    def __init__(
+        self, criterion: Criterion, space: Space, rows: int, flat_from: np.ndarray | None = None, rough: bool = False
+    ) -> None:
+        self.criterion, self.space, self.rows, self.rough = criterion, space, rows, rough
         self.flat_from = np.full(space.size, np.inf)
         if flat_from is not None and space.reference.ndim == 1:
             self.flat_from = np.log(flat_from / space.reference)[: space.size]
-        self.thorough = rows <= THOROUGH_ROWS
+        self.thorough = rows <= (THOROUGH_ROWS / 5 if rough else THOROUGH_ROWS)
+        self.widest_stencil = ROUGH_STENCIL if rough else WIDEST_STENCIL
+        self.final_stencil = ROUGH_STENCIL if rough else NARROWEST_STENCIL * (1 if self.thorough else 2)
         self.clear_rise = min(CLEAR_RISE, criterion.patience * rows ** (-4 / (len(space.reference) + 4)))
         self.tried: dict[bytes, float] = {}
         self.line: set[bytes] = set()
@@ -74,7 +79,7 @@ class Search:
         """Return the local optima reached from the scan's valleys and from unequal bandwidths, best first."""
         space, found = self.space, []
         starts = [self._centred(v) for v in valleys[: 2 if self.thorough and space.size <= MOST_COUPLED else 1]]
-        if starts and 1 < space.axes <= 3:
+        if starts and 1 < space.axes <= 3 and not self.rough:
             unequal = [space.widened(starts[0], math.log(2) * (2 * unit - 1)) for unit in np.eye(space.axes)]
             starts = starts + unequal if self.thorough else [self._best(starts + unequal)]
         with progress(len(starts)) as advance:
@@ -96,8 +101,7 @@ class Search:
         self.line = {point.tobytes() for point in line}
         scores = self.scores(line)
         # Of equal scores the widest is taken: a level stretch is no reason to smooth less.
-        tie = TIE * self._unit(scores.min())
-        falls = np.append(True, scores[1:] <= scores[:-1] + tie)
+        falls = np.array([True] + [b <= a + TIE * self._unit(a) for a, b in itertools.pairwise(scores)])
         valleys = falls & np.append(~falls[1:], True) & np.isfinite(scores)
         return sorted(itertools.compress(line, valleys), key=self.score)
 
@@ -159,7 +163,7 @@ class Search:
         return best if self.score(best) < self.score(point) - chance else point
 
     def _descend(self, point: np.ndarray, known: list[np.ndarray]) -> np.ndarray:
-        stencil = WIDEST_STENCIL
+        stencil = self.widest_stencil
         with progress(MOST_ROUNDS / 2) as advance:
             for _ in range(MOST_ROUNDS):
                 before, score = point, self.score(point)
@@ -173,11 +177,11 @@ class Search:
                 moved, gain = abs(point - before).max(), score - self.score(point)
                 # A gain far below one row's share of the score means nothing.
                 negligible = gain <= self._unit(score) / self.rows * (1e-3 if len(point) <= MOST_COUPLED else 0.5)
-                if (stencil == NARROWEST_STENCIL or len(point) > MOST_COUPLED) and (moved < stencil or negligible):
+                if (stencil <= self.final_stencil or len(point) > MOST_COUPLED) and (moved < stencil or negligible):
                     if (revived := self._revived(point)) is point:
                         break
                     point, moved, negligible = revived, math.inf, False
-                stencil = min(max(moved / 2, NARROWEST_STENCIL), stencil if negligible else WIDEST_STENCIL)
+                stencil = min(max(moved / 2, self.final_stencil), stencil if negligible else self.widest_stencil)
         return point
 
     def _improved(self, point: np.ndarray, stencil: float) -> np.ndarray:

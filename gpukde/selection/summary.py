@@ -17,6 +17,12 @@ from gpukde.sums import Array, Summable
 NORMAL_IQR = 1.349
 # Values that differ by this share of their size are one value, reached by different arithmetic.
 ROUNDING = 4 * np.finfo(float).eps
+POINT_MASS = 0.1
+# Among values that seldom repeat, a much smaller share is a point mass too.
+LONE_POINT_MASS = 0.005
+LONE_POINT_ROWS = 20
+MOSTLY = 0.9
+FAR_MORE = 10
 STRAY_SHARE = 1e-3
 STRAY_WIDTHS = 2.0
 COLLINEAR = 1e-10
@@ -28,7 +34,7 @@ class Column:
     """``step`` is the smallest gap between distinct values, or zero if none repeats; ``levels`` counts those values.
 
     ``copied`` is whether values repeat far more often than rounding to that step explains. Rows outside ``fences``
-    are strays: few, and far from all the rest.
+    are strays: few, and far from all the rest. ``masses`` are values far commoner than the others, as zero often is.
     """
 
     quartile_range: float
@@ -36,6 +42,7 @@ class Column:
     levels: int
     copied: bool
     fences: tuple[float, float]
+    masses: list[float]
 
 
 def read_column(xp: Any, x: Array, weights: Array | None) -> Column:
@@ -50,17 +57,28 @@ def read_column(xp: Any, x: Array, weights: Array | None) -> Column:
 
     gaps = x[1:] - x[:-1]
     tied = gaps <= ROUNDING * abs(x[1:])
-    levels, step, copied = n - int(tied.sum()), 0.0, False
+    levels, step, copied, masses = n - int(tied.sum()), 0.0, False, []
     if 1 < levels < n:
         gaps = gaps[~tied]
         step = float(gaps.min())
-        repeated_values = int((tied[1:] & ~tied[:-1]).sum())
-        copied = repeated_values > 10 * int((gaps < 1.5 * step).sum())
+        ends = xp.concatenate([xp.flatnonzero(~tied), xp.full(1, n - 1)])
+        counts = xp.concatenate([ends[:1] + 1, ends[1:] - ends[:-1]])
+        copied = int((counts > 1).sum()) > FAR_MORE * int((gaps < 1.5 * step).sum())
+        masses = x[ends[_stand_out(counts, n)]].tolist()
 
     few = max(int(n * STRAY_SHARE), int(n >= 8))
     low, high = float(x[few]), float(x[n - 1 - few])
     margin = STRAY_WIDTHS * (high - low) if high - low > ROUNDING * abs(low) else math.inf
-    return Column(quartile_range, step, levels, copied, (low - margin, high + margin))
+    return Column(quartile_range, step, levels, copied, (low - margin, high + margin), masses)
+
+
+def _stand_out(counts: Array, n: int) -> Array:
+    """Return which of the values, counted so often, are point masses among many ordinary values."""
+    lone, large = counts > max(LONE_POINT_MASS * n, LONE_POINT_ROWS), counts > POINT_MASS * n
+    if int((counts == 1).sum()) > MOSTLY * len(counts):
+        return lone | (large & (counts > 1))
+    others = counts[~large]
+    return large & (counts > (FAR_MORE * float(others.mean()) if len(others) >= FAR_MORE else n))
 
 
 def _quantile(xp: Any, x: Array, places: Array | None, share: float) -> float:

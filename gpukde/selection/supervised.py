@@ -54,7 +54,7 @@ def _floors(problem: Problem, summary: Summary) -> np.ndarray:
     """Return the rounding steps, below which a fit would be a staircase."""
     if problem.distance_range is not None:
         return np.zeros(problem.columns)
-    return pooled_steps(problem, summary.steps * np.where(_categorical(summary), CATEGORY_FLOOR, 1.0))
+    return pooled_steps(problem, summary.steps * np.where(_categorical(summary), CATEGORY_FLOOR, 1.0), np.min)
 
 
 def _categorical(summary: Summary) -> np.ndarray:
