@@ -1,27 +1,59 @@
 """Kernel classification."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin
 
-from gpukde.decision import bayes_decision, check_loss, export_labels, read_labels
+from gpukde.backends.values import Points
+from gpukde.bandwidth import Window
+from gpukde.batches import by_rows, by_slabs
+from gpukde.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
 from gpukde.grid import Grid
 from gpukde.inputs import Library
 from gpukde.selection import Loss
 from gpukde.selection.criteria import SquaredError, value_terms
-from gpukde.sums import Array, Sums
+from gpukde.sums import Array, Summable, Sums
 from gpukde.supervised import SupervisedEstimator
 
+# A class that costs nothing to mistake must still be a possible outcome.
+LEAST_STAKE = 1e-6
 
-class KernelClassifier(ClassifierMixin, SupervisedEstimator):
+
+@dataclass(frozen=True, eq=False)
+class WeightedBrierScore(Loss):
+    """The leave-one-out Brier score of the problem in which each row of class k counts ``stakes[k]`` times.
+
+    The true probabilities still score best, and errors count most where the decision changes. The plain score takes
+    little notice of a probability of 1 in 20, where a costly class starts to win.
+    """
+
+    stakes: np.ndarray
+    continuous: bool = False
+
+    def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
+        classes = range(1, len(self.stakes) + 1)
+        totals = np.array([float(sample.points.amounts(column).sum()) for column in classes])
+
+        def squares(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
+            stakes = xp.asarray(self.stakes[:, None])
+            others = xp.asarray(totals[:, None]) - rows.values * rows.amounts(0)
+            weights = xp.maximum(xp.where(sums.total > 0, sums.scaled[1:], others), 0) * stakes
+            residuals = rows.values - weights / xp.maximum(weights.sum(axis=0), 1e-300)
+            return [(rows.values * stakes).sum(axis=0) * (residuals * residuals).sum(axis=0)]
+
+        means = sample.loo_means(windows, rtol, value_terms(len(self.stakes)), squares)
+        return means[:, 0] * (totals.sum() / (totals @ self.stakes))
+
+
+class KernelClassifier(AccuracyMixin, SupervisedEstimator):
     """The Bayes decision from ``P(k | x) = Σ_{Y_i = k} w_i K(‖x − X_i‖ / h) / Σ w_i K(‖x − X_i‖ / h)``.
 
     ``loss[k, g]`` is the cost of saying class g when k is true, in the order of ``classes_``; None is the 0-1 loss.
     Equal risks go to the first class. The other parameters are those of `KernelRegression`, and ``rtol`` bounds each
-    probability's absolute error. "cv" minimises the leave-one-out Brier score, so ``loss`` does not move the bandwidth.
+    probability's absolute error. "cv" minimises the leave-one-out Brier score: see `cv_scores`.
     """
 
     def __init__(
@@ -57,17 +89,21 @@ class KernelClassifier(ClassifierMixin, SupervisedEstimator):
             )
         self._frequencies = backend.to_host(xp.bincount(codes, weights, count)).astype(np.float64)
         indicators = (codes == xp.arange(count)[:, None]).astype(np.float64)
-        self._fit_rows(backend, table, weights, indicators, self._brier_score)
+        by_plugin = isinstance(self.bandwidth, str) and self.bandwidth == "plugin"
+        self._fit_rows(backend, table, weights, indicators, self._brier_score(None if by_plugin else self._costs))
         return self
 
+    @by_rows
     def predict(self, X: Any) -> Any:
         """Return the class of least risk at each row of X. An empty window goes by the class frequencies."""
         return self._labels(self._probabilities(self._sums(X)), Library.of(X))
 
+    @by_rows
     def predict_proba(self, X: Any) -> Any:
         """Return the (m, classes) probabilities: the class frequencies, with a warning, where a window is empty."""
         return self._export(self._probabilities(self._sums(X)).T, X)
 
+    @by_slabs
     def predict_grid(self, grid: Any = None) -> Grid:
         """Return the labels on a grid: a number of nodes along each axis, or a list of increasing axes."""
         axes, sums = self._grid_sums(grid)
@@ -75,20 +111,30 @@ class KernelClassifier(ClassifierMixin, SupervisedEstimator):
         shaped = probabilities.reshape(-1, *map(len, axes))
         return replace(self._grid(axes, probabilities[0]), values=self._labels(shaped, self._library))
 
+    @by_slabs
     def predict_proba_grid(self, grid: Any = None) -> Grid:
         """Return the probabilities on a grid, with the classes along a further, last axis."""
         axes, sums = self._grid_sums(grid)
         return self._grid(axes, self._probabilities(sums).T)
 
     def cv_scores(self, bandwidths: Any) -> np.ndarray:
-        """Return the leave-one-out Brier score, the mean of ``Σ_k ([Y_i = k] − P₋ᵢ(k | X_i))²``, at each bandwidth."""
+        """Return the leave-one-out Brier score, the mean of ``Σ_k ([Y_i = k] − P₋ᵢ(k | X_i))²``, at each bandwidth.
+
+        Under a ``loss``, each class's rows count in proportion to the mean extra cost of mistaking that class.
+        """
         windows = self._read_windows(bandwidths)
-        return self._brier_score.scores(self._sample, windows, self._rtol)
+        return self._brier_score(self._costs).scores(self._sample, windows, self._rtol)
 
     @property
-    def _brier_score(self) -> Loss:
+    def _sums_per_query(self) -> int:
+        return 1 + len(self.classes_)
+
+    def _brier_score(self, costs: np.ndarray | None) -> Loss:
         count = len(self.classes_)
-        return SquaredError(np.full(count, math.sqrt(count)), continuous=False)
+        stakes = np.ones(count) if costs is None else (costs - costs.min(axis=1, keepdims=True)).mean(axis=1)
+        if stakes.min() == stakes.max():
+            return SquaredError(np.full(count, math.sqrt(count)), continuous=False)
+        return WeightedBrierScore(np.maximum(stakes / stakes.max(), LEAST_STAKE))
 
     def _sums(self, X: Any) -> Sums:
         queries = self._queries(X)

@@ -3,14 +3,29 @@
 from typing import Any
 
 import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import column_or_1d
 
+from gpukde.backends import HOST
 from gpukde.backends.protocol import Backend
 from gpukde.inputs import Library, check_same_rows, is_foreign, read_table
+from gpukde.responses import require_responses
 from gpukde.sums import Array
 
 TIED_RISK = 1e-13
 """Risks that differ by less than this share are equal: the same sum, added in another order."""
+
+
+class AccuracyMixin(ClassifierMixin):
+    """A classifier whose ``score`` takes device arrays too."""
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the weighted share of the rows of X that are given their label in y."""
+        truth, predicted, weights = (
+            HOST.asarray(a) if _on_device(a) else a for a in (y, self.predict(X), sample_weight)
+        )
+        return float(accuracy_score(truth, predicted, sample_weight=weights))
 
 
 def read_labels(y: Any, n: int, backend: Backend, weights: Array | None, owner: str) -> tuple[np.ndarray, Array]:
@@ -18,11 +33,9 @@ def read_labels(y: Any, n: int, backend: Backend, weights: Array | None, owner: 
 
     A label that only rows of weight zero have is no class, and its rows get the number 0.
     """
-    if y is None:
-        raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
+    require_responses(y, owner)
     xp = backend.xp
-    on_device = is_foreign(y) and hasattr(y, "dtype") and Library.of(y).on_device
-    classes, codes = _device_labels(y, backend) if on_device else _host_labels(y)
+    classes, codes = _device_labels(y, backend) if _on_device(y) else _host_labels(y)
     check_same_rows("y", len(codes), n)
     if classes.dtype.kind == "f" and (classes != np.floor(classes)).any():
         raise ValueError(
@@ -76,10 +89,15 @@ def export_labels(classes: np.ndarray, codes: Array, backend: Backend, library: 
     return classes[backend.to_host(codes)]
 
 
+def _on_device(array: Any) -> bool:
+    return is_foreign(array) and hasattr(array, "dtype") and Library.of(array).on_device
+
+
 def _host_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     if np.ma.is_masked(y):
         raise ValueError("y has masked labels. Drop such rows.")
-    labels = column_or_1d(np.asarray(y) if is_foreign(y) else y, warn=True)
+    # scikit-learn would turn pandas' nullable integers into floats.
+    labels = column_or_1d(np.asarray(y) if is_foreign(y) or hasattr(y, "to_numpy") else y, warn=True)
     if labels.dtype.kind in "OUS":
         # Hashing is far quicker than sorting all the strings. NumPy would turn a list's NaN into "nan".
         items = (np.array(y, dtype=object).ravel() if isinstance(y, list | tuple) else labels).tolist()

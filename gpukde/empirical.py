@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpukde.bandwidth import column_widths
 from gpukde.base import TableEstimator, weighted_sample
+from gpukde.batches import by_rows
 from gpukde.binning import bin_shares, check_bins, choose_edges
 from gpukde.inputs import read_table
 from gpukde.selection import select_density
@@ -46,6 +47,7 @@ class ECDF(_ColumnEstimator):
         self._sample = ranked(self._read_column(X, sample_weight))
         return self
 
+    @by_rows
     def cdf(self, X: Any) -> Any:
         """Return the share of the weight at or below each value in X."""
         return self._export(self._cdf(X), X)
@@ -58,6 +60,7 @@ class ECDF(_ColumnEstimator):
             raise ValueError("q must be a probability from 0 to 1, or a 1-D array of them.")
         return self._export(value_at_share(self._sample, table.array.ravel()), q)
 
+    @by_rows
     def confidence_band(self, X: Any, level: float = 0.95) -> tuple[Any, Any]:
         """Return ``F ∓ √(ln(2 / (1 − level)) / 2n)`` at each value in X, within [0, 1].
 
@@ -107,6 +110,7 @@ class Histogram(_ColumnEstimator):
         )
         return self
 
+    @by_rows
     def pdf(self, X: Any) -> Any:
         """Return the density at each value in X: zero outside the edges."""
         x, steps = self._read_queries(X).ravel(), self._sample
@@ -135,6 +139,7 @@ class NaiveDensity(_ColumnEstimator, KernelEstimator):
         self._sample = ranked(sample)
         return self
 
+    @by_rows
     def pdf(self, X: Any) -> Any:
         """Return the density at each value in X."""
         x, sample = self._read_queries(X).ravel(), self._sample

@@ -14,10 +14,11 @@ from gpukde.backends import HOST
 from gpukde.backends.protocol import Backend
 from gpukde.backends.values import Points
 from gpukde.bandwidth import Window
+from gpukde.batches import by_rows, by_slabs
 from gpukde.grid import Grid
 from gpukde.inputs import check_same_rows, read_table, read_weights
 from gpukde.progress import progress
-from gpukde.responses import Responses
+from gpukde.responses import Responses, require_responses
 from gpukde.selection import Loss
 from gpukde.sums import Array, Queries, Summable
 from gpukde.sums.nodes import Nodes
@@ -38,15 +39,15 @@ def check_quantile(quantile: Any) -> np.ndarray:
 
 def read_exact_response(y: Any, n: int, backend: Backend, levels: np.ndarray, owner: str) -> tuple[Responses, Array]:
     """Return how to restore y's quantiles, and y as a (1, n) value column. A power of two scales it, exactly."""
-    if y is None:
-        raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
+    require_responses(y, owner)
     table = read_table(y, "y", backend)
     if not table.flat:
         # scikit-learn's warning for a column vector, or its error for several columns.
         column_or_1d(np.broadcast_to(0.0, table.array.shape), warn=True)
     check_same_rows("y", len(table.array), n)
     scale = math.ldexp(1.0, min(math.frexp(max(-table.low[0], table.high[0]))[1], 1023))
-    responses = Responses(np.zeros(levels.size), np.full(levels.size, scale), levels.ndim == 0)
+    named = Responses.spanning(y, table.low, table.high, levels.ndim == 0)
+    responses = named._replace(centre=np.zeros(levels.size), scale=np.full(levels.size, scale))
     return responses, (table.array / scale).reshape(1, n)
 
 
@@ -59,8 +60,8 @@ class PinballLoss(Loss):
 
     levels: tuple[float, ...]
     scale: float
+    cost: float = 8.0
     continuous: bool = True
-    cost = 6.0
 
     def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
         xp, (ordered, order) = sample.xp, in_order(sample)
@@ -131,10 +132,12 @@ class KernelQuantileRegression(RegressorMixin, SupervisedEstimator):
         self._sample, _ = in_order(self._sample)
         return self
 
+    @by_rows
     def predict(self, X: Any) -> Any:
         """Return (m,) quantiles, or (m, T) for a list of T: NaN, with a warning, where a compact window is empty."""
         return self._export(self._restored(self._estimate(self._queries(X))), X)
 
+    @by_slabs
     def predict_grid(self, grid: Any = None) -> Grid:
         """Return the quantiles on a grid: a number of nodes along each axis, or a list of increasing axes."""
         axes = self._read_axes(grid, np.size(self.quantile))
@@ -162,7 +165,13 @@ class KernelQuantileRegression(RegressorMixin, SupervisedEstimator):
 
     @property
     def _loss(self) -> Loss:
-        return PinballLoss(self._levels, float(self._responses.scale[0]))
+        # In few dimensions a mean visits no pairs, so the search within brackets costs more beside it.
+        cost = (24 if self.n_features_in_ <= 3 else 8) * (1 + len(self._levels)) / 2
+        return PinballLoss(self._levels, float(self._responses.scale[0]), cost)
+
+    @property
+    def _sums_per_query(self) -> int:
+        return 4 + len(self._levels)
 
     def _estimate(self, queries: Queries) -> Array:
         [(_, quantiles)] = kernel_quantiles(self._sample, queries, [self._window], self._rtol, self._levels)

@@ -67,6 +67,7 @@ def test_an_empty_window_goes_by_the_weighted_frequencies(backend):
         [2**62 + 1, 2**62],
         [2.0, -1.0],
         ["=b", "007"],
+        pd.Series([2, 1], dtype="Int64"),
         pd.Series(["b", "a"], dtype="category"),
         pd.Series(["b", "a"], dtype="string"),
     ],
@@ -84,6 +85,7 @@ def test_device_labels_stay_on_the_device_with_their_type(engine):
     model = KernelClassifier(0.1, backend=engine.name).fit(x, y)
     assert type(model.predict(x)) is type(model.predict_grid(3).values) is type(x)
     assert_array_equal(engine.to_host(model.predict(x)), engine.to_host(y), strict=True)
+    assert model.score(x, engine.xp.full(3, 5), x + 1) == pytest.approx(4 / 6)
 
 
 def test_a_class_of_weight_zero_is_no_class(backend):
@@ -98,6 +100,17 @@ def test_cv_scores_are_the_left_out_brier_score(backend, rng):
     errors = truth - oracle.regression(X, X, truth, 0.5, weights=w, leave_out=True)
     got = KernelClassifier(1, backend=backend).fit(X, codes, w).cv_scores([0.5])
     assert_allclose(got, np.average((errors**2).sum(axis=1), weights=w))
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "epanechnikov"])
+def test_under_a_loss_the_score_counts_each_class_by_its_stakes(backend, rng, kernel):
+    (X, codes), w = three_classes(rng, 80), rng.random(80)
+    truth, staked = np.eye(3)[codes], w * LOSS.mean(axis=1)[codes]
+    predicted = oracle.regression(X, X, truth, 0.5, kernel, weights=staked, leave_out=True)
+    overall = (staked @ truth - staked[:, None] * truth) / (staked.sum() - staked[:, None])
+    errors = truth - np.where(np.isnan(predicted), overall, predicted)
+    got = KernelClassifier(1, loss=LOSS, kernel=kernel, backend=backend).fit(X, codes, w).cv_scores([0.5])
+    assert_allclose(got, np.average((errors**2).sum(axis=1), weights=staked))
 
 
 @pytest.mark.parametrize("bandwidth", ["auto", "plugin", Nearest("cv")])
