@@ -184,7 +184,7 @@ METHODS = {
     "predict": (anywhere, lambda c: c.regression().predict(c.Q), regression_peer("lc")),
     "predict_grid": (on_a_grid, lambda c: c.regression().predict_grid(c.axes), bare(4)),
     "local linear": (
-        lambda c: c.d < 50 or c.n < 10**6,
+        lambda c: c.d <= 32,
         lambda c: c.regression(degree=1).predict(c.Q),
         regression_peer("ll"),
     ),

@@ -236,7 +236,9 @@ class Sample(Summable):
 
     def _tiles(self, queries: Queries, request: Request, stretches: Sequence[float] = (1.0,)) -> list[Sums]:
         log.debug("tiles")
-        return self.backend.tile_sums(self.tree(request.window.bandwidth, len(queries)), queries, request, stretches)
+        # Other windows cost more for each pair, or skip more, so ordering pays sooner.
+        tree = self.tree(request.window.bandwidth, len(queries) * (1 if request.window.is_normal else 5))
+        return self.backend.tile_sums(tree, queries, request, stretches)
 
     def _without_pairs(self, queries: Queries, request: Request) -> Sums | None:
         """Return a fast pass that does not visit pairs, where one applies and beats tiles."""

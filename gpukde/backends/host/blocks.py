@@ -31,7 +31,7 @@ class Geometry:
         self._right_sides: dict[np.dtype, np.ndarray] = {}
 
     def centring(self, x: np.ndarray) -> np.ndarray:
-        centred = x - self.centre
+        centred = np.subtract(x, self.centre, out=np.empty_like(x))
         centred /= self.window.bandwidth[:, None]
         return centred
 
@@ -39,7 +39,7 @@ class Geometry:
         """Return the points' side of `by_product`."""
         centred, limit = self.centring(x), 1e15 if dtype is np.float32 else 1e150
         np.clip(centred, -limit, limit, out=centred)
-        factors: np.ndarray = np.empty((len(x) + 2, x.shape[1]), dtype)
+        factors: np.ndarray = np.empty_like(centred, dtype, shape=(len(x) + 2, x.shape[1]))
         factors[0], factors[1:-1], factors[-1] = 1, centred, np.einsum("kn,kn->n", centred, centred)
         return factors
 

@@ -101,7 +101,7 @@ class _Search:
             for leaves in tree.near(low, high, ones, self.p, lambda: reach):
                 rows = tree.rows[leaves].ravel()
                 order = np.argsort(rows)[: np.count_nonzero(rows < n)]
-                rows, x = rows[order], tree.coordinates[:, leaves].reshape(d, -1)[:, order]
+                rows, x = rows[order], tree.block(leaves)[:, order]
                 distances = self._barred(norm(differences(q, x, ones), self.p), rows, tile)
                 more = _first(distances, np.broadcast_to(rows, distances.shape), k)
                 best = np.hstack([best[0], more[0]]), np.hstack([best[1], more[1]])

@@ -23,7 +23,10 @@ FEW_DIMS = 3
 def block_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequence[float], careful: bool) -> list[Sums]:
     """Return the sums at each stretch of the window: with error estimates, or else ``careful`` and exact."""
     (m, d), n = queries.coordinates.shape, len(tree.points)
-    size = 64 if careful and d <= FEW_DIMS and tree.ordered else min(max(256, 2**18 // n), 4096)
+    size = min(max(256, 2**18 // n), 4096)
+    if d <= FEW_DIMS and tree.ordered:
+        # Queries that are sparse among the points share few leaves. Many careful ones are a grid's empty parts.
+        size = min(max(32, m // 256), 1024) if careful else min(max(8, 4096 * m // n), size)
     if m * n > 2**18:
         size = min(size, -(-m // thread_count()))
     tiles = (
@@ -89,7 +92,7 @@ class _Tile(ABC):
 
     def _add(self, leaves: np.ndarray) -> None:
         tree, size, d = self.tree, self.tree.rows.shape[1], len(self.geometry.q)
-        x = tree.coordinates.take(leaves, axis=1).reshape(d, -1)
+        x = tree.block(leaves)
         weights, columns = tree.weights.take(leaves, axis=0), tree.values.take(leaves, axis=0)
         self.visited_weight += float(weights.sum())
         if self.weights_in_kernel:

@@ -10,6 +10,8 @@ from gpukde.backends.host.distance import box_gaps
 from gpukde.backends.values import Points
 
 LEAF = 64
+NARROW = 12
+FANOUT = 16
 BATCH_POINTS = 2**14
 
 
@@ -64,6 +66,13 @@ class Tree:
         """(d, leaves, L)."""
         return np.ascontiguousarray(self.points.coordinates.take(self.rows, axis=0, mode="wrap").transpose(2, 0, 1))
 
+    def block(self, leaves: np.ndarray) -> np.ndarray:
+        """Return the (d, points) coordinates of these leaves, stored along whichever axis NumPy runs faster."""
+        d = self.points.coordinates.shape[1]
+        if d <= NARROW:
+            return self.coordinates.take(leaves, axis=1).reshape(d, -1)
+        return self.points.coordinates.take(self.rows[leaves].ravel(), axis=0, mode="wrap").T
+
     @functools.cached_property
     def weights(self) -> np.ndarray:
         """(leaves, L)."""
@@ -82,16 +91,19 @@ class Tree:
     @functools.cached_property
     def boxes(self) -> np.ndarray:
         """(2, d, leaves): the low corners, then the high ones."""
+        if self.points.coordinates.shape[1] > NARROW:
+            leaves = self.points.coordinates.take(self.rows, axis=0, mode="wrap")
+            return np.stack([leaves.min(axis=1).T, leaves.max(axis=1).T])
         return np.stack([self.coordinates.min(axis=2), self.coordinates.max(axis=2)])
 
     @functools.cached_property
-    def groups(self) -> np.ndarray:
-        return np.arange(len(self.rows)).reshape(2 ** (len(self.rows).bit_length() // 2), -1)
-
-    @functools.cached_property
-    def group_boxes(self) -> np.ndarray:
-        grouped = self.boxes.reshape(*self.boxes.shape[:2], *self.groups.shape)
-        return np.stack([grouped[0].min(axis=2), grouped[1].max(axis=2)])
+    def levels(self) -> list[np.ndarray]:
+        """Boxes around ever smaller groups of leaves, each level splitting the last FANOUT ways."""
+        levels = [self.boxes]
+        while levels[0].shape[2] > 2 * FANOUT:
+            grouped = levels[0].reshape(*levels[0].shape[:2], -1, FANOUT)
+            levels.insert(0, np.stack([grouped[0].min(axis=2), grouped[1].max(axis=2)]))
+        return levels
 
     @functools.cached_property
     def log_weights(self) -> np.ndarray:
@@ -117,24 +129,40 @@ class Tree:
             yield from np.array_split(np.arange(len(self.rows)), -(-len(self.rows) // batch))
             return
 
-        def within(gaps: np.ndarray) -> np.ndarray:
-            limit = reach() * (1 + 1e-12)
-            return (gaps <= (limit[:, None] if len(gaps) > 1 else limit.max())).any(axis=0)
+        around = low.min(axis=1, keepdims=True), high.max(axis=1, keepdims=True)
 
-        group_gaps = box_gaps(low, high, self.group_boxes, scales, p)
-        pending = np.ones(len(self.rows), dtype=bool)
-        if np.isinf(reach()).any():
-            leaves = self.groups[np.unique(group_gaps.argmin(axis=1))].ravel()
-            gaps = box_gaps(low, high, self.boxes[..., leaves], scales, p)
-            seeds = leaves[np.unique(gaps.argmin(axis=1)) if len(gaps) > 1 else np.argsort(gaps[0])[:16]]
-            pending[seeds] = False
+        def descend(choose: Callable[[np.ndarray], np.ndarray], limit: float) -> tuple[np.ndarray, np.ndarray]:
+            """Return the leaves that ``choose`` keeps, level by level, and their gaps."""
+            nodes = np.arange(self.levels[0].shape[2])
+            for boxes in self.levels:
+                if boxes is not self.levels[0]:
+                    nodes = (nodes[:, None] * FANOUT + np.arange(FANOUT)).ravel()
+                if low.shape[1] > 1 and limit < np.inf:
+                    nodes = nodes[box_gaps(*around, boxes[..., nodes], scales, p)[0] <= limit]
+                gaps = box_gaps(low, high, boxes[..., nodes], scales, p)
+                kept = choose(gaps)
+                nodes, gaps = nodes[kept], gaps[:, kept]
+                if not len(nodes):
+                    break
+            return nodes, gaps
+
+        def closest(gaps: np.ndarray) -> np.ndarray:
+            return np.unique(gaps.argmin(axis=1)) if len(gaps) > 1 else np.argsort(gaps[0])[:16]
+
+        def within(gaps: np.ndarray) -> np.ndarray:
+            return (gaps <= (limits[:, None] if len(gaps) > 1 else limits.max())).any(axis=0)
+
+        seeds, limits = np.arange(0), reach() * (1 + 1e-12)
+        if np.isinf(limits).any():
+            seeds, _ = descend(closest, np.inf)
             yield seeds
-        leaves = self.groups[within(group_gaps)].ravel()
-        leaves = leaves[pending[leaves]]
-        if not len(leaves):
-            return
-        gaps = box_gaps(low, high, self.boxes[..., leaves], scales, p)
-        queue = np.argsort((gaps - gaps.min(axis=1, keepdims=True)).min(axis=0))
-        while len(queue := queue[within(gaps[:, queue])]):
+            limits = reach() * (1 + 1e-12)
+        leaves, gaps = descend(within, limits.max())
+        queue = np.argsort((gaps - gaps.min(axis=1, keepdims=True, initial=np.inf)).min(axis=0))
+        queue = queue[~np.isin(leaves[queue], seeds)] if len(seeds) else queue
+        while len(queue):
             yield leaves[queue[:batch]]
             queue = queue[batch:]
+            if len(queue) and ((shorter := reach() * (1 + 1e-12)) < limits).any():
+                limits = shorter
+                queue = queue[within(gaps[:, queue])]
