@@ -9,6 +9,7 @@ from sklearn.base import DensityMixin
 
 from gpukde.bandwidth import column_widths
 from gpukde.base import weighted_sample
+from gpukde.batches import by_rows, by_slabs
 from gpukde.confined import ConfinedEstimator
 from gpukde.distribution import Distribution
 from gpukde.grid import Grid
@@ -77,6 +78,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         self._sample = sample
         return self
 
+    @by_rows
     def pdf(self, X: Any) -> Any:
         """Return the density at each row of X. Below 1e-300 it may be zero."""
         points = self._read_queries(X)
@@ -85,6 +87,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
             self._density(self._sample.sums(Queries(points, log_floor=floor), self._window, self._rtol)), X
         )
 
+    @by_rows
     def score_samples(self, X: Any) -> Any:
         """Return the log density at each row of X. For the Gaussian it is finite however far the row lies."""
         return self._export(self._log_density(self._read_queries(X)), X)
@@ -97,6 +100,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
             logs.sum() if weights is None else (logs[weights > 0] * weights[weights > 0]).sum() / weights.mean()
         )
 
+    @by_slabs
     def pdf_grid(self, grid: Any = None) -> Grid:
         """Return the density on a grid: a number of nodes along each axis, or a list of increasing axes."""
         window = self._window
@@ -112,6 +116,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         windows = self._read_windows(bandwidths)
         return CRITERIA[criterion](self._sample, windows, self._rtol)
 
+    @by_rows
     def cdf(self, X: Any) -> Any:
         """Return the probability of lying at or below each row of X in every column, within ``rtol``.
 

@@ -14,7 +14,7 @@ from gpukde.kernels import Power, Table
 from gpukde.sums import Array, Sample
 from gpukde.sums.cumulative import normal_cumulative
 from gpukde.sums.cumulative_line import gaussian_reach, line_cumulative
-from gpukde.sums.images import Mirrors
+from gpukde.sums.folded.images import Mirrors
 
 TIGHTEST_TOLERANCE = 1e-13
 BRACKETS = 1024

@@ -18,6 +18,7 @@ from gpukde.bandwidth import Window, whitening
 from gpukde.kernels import Table
 from gpukde.places import AtPoints, Places
 from gpukde.selection.criteria import SquaredError, value_terms
+from gpukde.sparse_planes import listed_errors
 from gpukde.sums import TOTAL, Array, Queries, Summable, Sums, Term
 from gpukde.sums.adaptive import with_radii
 
@@ -148,7 +149,7 @@ class LocalPlane(LocalFit):
         width = self.window.profile.squared().width
 
         def statistic(planes: _Planes, places: Places, rtol: float) -> tuple[Array, Array]:
-            errors, magnification = [], planes.leverage * planes.steepness
+            errors, magnification, rounding = [], planes.leverage * planes.steepness, xp.zeros(len(planes.spread))
             height, lever = 1 - _dot(planes.lever, planes.centre), planes.lever * width
             for part in noise:
                 squares = self._noise_sums(places, part, rtol, (Term(), *_moments(d)))
@@ -156,15 +157,24 @@ class LocalPlane(LocalFit):
                 addends = [height * height, 2 * height * _dot(lever, means[:d])]
                 for moment, (j, k) in zip(means[d:], _pairs(d), strict=True):
                     addends.append(moment * lever[j] * lever[k] * (1 if j == k else 2))
-                # Where rounding leaves the sum undetermined, it must not be taken for small.
-                factor = xp.maximum(sum(addends), 1e-15 * sum(map(xp.abs, addends)))
+                # A sum that rounding leaves undetermined must not be taken for small.
+                least = 1e-15 * sum(map(xp.abs, addends))
+                factor = xp.maximum(sum(addends), least)
+                rounding = xp.maximum(rounding, least / factor)
                 errors.append(self._plain_error(planes.sums, squares) * xp.sqrt(factor))
                 magnification = xp.maximum(magnification, planes.leverage**2 / factor / 4)
-            return xp.stack([*planes.estimates, *errors]), magnification
+            return xp.stack([*planes.estimates, *errors, rounding, planes.sums.log_total(xp)]), magnification
 
-        return self._settled(places, statistic)
+        # A mean is only as good as the sums that gave it, and a squared lever needs it found once more.
+        results = self._settled(places, statistic, centrings=2)
+        if len(index := xp.flatnonzero(results[-2] > max(self.rtol, 1e-8) / 10)):
+            _, queries = with_radii(self.sample, places.take(xp, index), self.window)
+            listed = listed_errors(self.sample, noise, queries, self.window, RIDGE, results[-1][index])
+            errors = results[self.columns : -2]
+            errors[:, index] = xp.where(xp.isnan(listed), errors[:, index], listed)
+        return results[:-2]
 
-    def _settled(self, places: Places, statistic: Statistic, sums: Sums | None = None) -> Array:
+    def _settled(self, places: Places, statistic: Statistic, sums: Sums | None = None, centrings: int = 1) -> Array:
         """Return the statistic, redone wherever it magnifies the sums' errors.
 
         Crowded windows first try the fast paths in float64. What is left takes its moments about the local mean.
@@ -184,8 +194,7 @@ class LocalPlane(LocalFit):
             results[:, index[crowded]], left[crowded], _ = self._attempt(again, statistic, DOUBLE_RTOL)
         matrix = whitening(self.window.bandwidth)
         queries = replace(queries, origins=queries.coordinates)
-        # The mean is only as good as the sums that gave it, so a long lever needs it found once more.
-        for _ in range(2):
+        for _ in range(centrings):
             if not len(kept := xp.flatnonzero(left)):
                 break
             index, queries = index[kept], queries.take(kept)
@@ -223,8 +232,11 @@ class PlaneError(SquaredError):
         return _plane_terms(len(sample.points.low), len(self.scales))
 
     def _estimator(self, sample: Summable, rtol: float) -> Callable[[Sums, Points, Window], Array]:
-        places = AtPoints(sample.own_queries(leave_out=True))
-        return lambda sums, _, window: LocalPlane(sample, window, rtol, len(self.scales)).estimates(places, sums)
+        def estimates(sums: Sums, rows: Points, window: Window) -> Array:
+            fit = LocalPlane(sample, window, rtol, len(self.scales))
+            return fit.estimates(AtPoints(sample.leaving_out(rows)), sums)
+
+        return estimates
 
 
 def refuse_wide_planes(d: int) -> None:

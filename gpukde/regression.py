@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from gpukde.bandwidth import whitening
+from gpukde.batches import by_rows, by_slabs
 from gpukde.confined import ConfinedEstimator
 from gpukde.grid import Grid
 from gpukde.local_fit import MOST_PLANE_COLUMNS, LocalFit, LocalMean, LocalPlane, PlaneError, refuse_wide_planes
@@ -71,6 +72,7 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, Supe
             self._check_planes()
         return self
 
+    @by_rows
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the estimate at each row of X: NaN, with a warning, where a compact window holds no data.
 
@@ -79,13 +81,14 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, Supe
         results = [self._export(part, X) for part in self._evaluate(AtPoints(self._queries(X)), return_std)]
         return tuple(results) if return_std else results[0]
 
+    @by_slabs
     def predict_grid(self, grid: Any = None, return_std: bool = False) -> Any:
         """Return `predict` as a `Grid`, or two. ``grid`` is a number of nodes along each axis, or a list of axes."""
-        terms = len(self._fit.terms)
-        axes = self._axes_within(grid, terms * (1 + self._linear + return_std))
+        axes = self._axes_within(grid, self._sums_per_query * (1 + return_std))
         grids: list[Grid] = [self._grid(axes, part) for part in self._evaluate(OnGrid(axes), return_std)]
         return tuple(grids) if return_std else grids[0]
 
+    @by_rows
     def gradient(self, X: Any) -> Any:
         """Return the slope along each column at each row of X: (m, d), or (m, C, d) for a 2-D y.
 
@@ -131,6 +134,15 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, Supe
         """Return the mean squared leave-one-out residual at each bandwidth, averaged over the responses."""
         windows = self._read_windows(bandwidths)
         return self._loss.scores(self._sample, windows, self._rtol)
+
+    @property
+    def _sums_per_query(self) -> int:
+        # A plane's system of equations is as large again as its sums.
+        return len(self._fit.terms) * (1 + self._linear)
+
+    @property
+    def _sums_again(self) -> bool:
+        return self._linear
 
     @property
     def _loss(self) -> Loss:

@@ -16,7 +16,7 @@ from gpukde.selection.criteria import others_weight
 from gpukde.sums import Array, Queries, Sample, Summable
 from gpukde.sums.adaptive import with_radii
 
-BIAS_KEPT = 0.2
+BIAS_KEPT = 0.15
 """A band's narrower window leaves this share of the fit's ratio of bias to standard error."""
 
 LEAST_REPLICATES = 500

@@ -74,7 +74,7 @@ def test_cdf_survives_offsets_heavy_tails_and_outliers(backend, rng, kernel, off
 )
 def test_cdf_in_several_columns_without_meeting_all_pairs(backend, engine, monkeypatch, rng, draw, d, rtol):
     monkeypatch.setattr(engine, "costs", replace(engine.costs, pair=1e-6 if draw == "random" else 2e-8, call=1e-4))
-    monkeypatch.setattr(cumulative, "MOST_NODES", 48**3 if d == 3 else 100**2)
+    monkeypatch.setattr(cumulative, "MOST_NODES", 64**3 if d == 3 else 100**2)
     pairs, by_pairs = [], cumulative._by_pairs
     monkeypatch.setattr(cumulative, "_by_pairs", lambda x, q, h: pairs.append(len(x) * len(q)) or by_pairs(x, q, h))
     X, Q, weights = getattr(rng, draw)((300, d)), 1.2 * getattr(rng, draw)((100, d)), rng.random(300)
@@ -135,7 +135,7 @@ def test_draws_and_levels_follow_the_density_under_any_norm(kernel, p):
     assert_allclose([masses[density >= t].sum() for t in model.level([0.5, 0.9])], [0.5, 0.9], atol=0.002)
 
 
-def test_a_normals_level_is_known(engine, backend, monkeypatch):
+def test_a_normals_level_is_known(backend, monkeypatch):
     monkeypatch.setattr("gpukde.density.LOG2_LEVEL_DRAWS", 10)
     model = KernelDensity(1, backend=backend).fit([[0, 0]])
 

@@ -73,6 +73,30 @@ def test_fast_paths_hold_where_the_nearest_image_is_far(backend, take_path, rng,
     assert_allclose(model.pdf_grid(axes).values.ravel(), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["corner", "cylinder"])
+def test_a_lattice_takes_images_and_outliers_in(backend, take_path, paths, rng, name):
+    take_path("linear")
+    X, domain = rng.random((600, 2)) ** 2, DOMAINS[name]
+    X[:2, 1] = [-1e5, -1e5 - 0.1]
+    Q, axes = X[:300] + np.array([0, -0.01]), [np.linspace(0, 1, 12), np.array([-1e5, *np.linspace(-1, 1, 25)])]
+    model = KernelDensity(0.1, backend=backend, **domain).fit(X)
+
+    assert_allclose(model.score_samples(Q), log_density(Q, X, 0.1, domain, copies=1), rtol=1e-5, atol=1e-5)
+    assert paths()[0] == "folded lattice"
+    assert_allclose(
+        model.pdf_grid(axes).values.ravel(), np.exp(log_density(nodes_of(axes), X, 0.1, domain, copies=1)), rtol=1e-5
+    )
+
+
+def test_a_long_lattice_wraps(backend, take_path, paths, rng):
+    take_path("linear")
+    x, q = rng.random(900), np.linspace(0, 1, 300)
+    density = KernelDensity(0.004, periods=[1], backend=backend).fit(x).pdf(q)
+
+    assert paths()[0] == "folded lattice"
+    assert_allclose(density, np.exp(log_density(q, x, 0.004, {"periods": [1]}, copies=1)), rtol=1e-5)
+
+
 def test_a_tight_tolerance_takes_in_more_images(backend, rng):
     X, Q, domain = rng.random((30, 2)), rng.random((9, 2)), DOMAINS["mixed"]
     model = KernelDensity(0.7, rtol=1e-12, backend=backend, **domain).fit(X)
@@ -105,11 +129,13 @@ def test_cv_leaves_a_row_out_with_its_images(backend, take_path, rng, path, weig
     assert_allclose(model.cv_scores(widths), squares - 2 * np.exp(left_out) @ weights / weights.sum(), rtol=1e-5)
 
 
-def test_odd_moments_change_sign_in_a_mirror(backend, rng):
-    X, axes, domain = rng.random((20, 2)), [np.array([0.1, 0.8]), np.array([0.05, 0.5])], DOMAINS["mixed"]
+@pytest.mark.parametrize("path", ["tiles", "linear"])
+def test_odd_moments_change_sign_in_a_mirror(backend, take_path, rng, path):
+    take_path(path)
+    X, axes, domain = rng.random((300, 2)), [np.linspace(0, 1, 12), np.linspace(0, 1, 11)], DOMAINS["mixed"]
     folded = KernelDensity(0.2, backend=backend, **domain).fit(X)._sample
     window, terms = Window(GAUSSIAN, np.full(2, 0.2)), (Term(), Term(0, (1,)), Term(0, (0, 1)), Term(0, (1, 1)))
-    every, _ = images(X, **domain)
+    every, _ = images(X, **domain, copies=2)
     shares, u = (
         oracle.shares(oracle.log_weights(nodes_of(axes), every, 0.2)),
         oracle.offsets(nodes_of(axes), every, 0.2),

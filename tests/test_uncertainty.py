@@ -41,6 +41,18 @@ def test_errors_on_a_grid_stay_relative_under_uneven_noise(backend, take_path, r
     assert_allclose(errors.values.ravel(), dense_errors(nodes, X, y, 0.08, degree=degree), rtol=1e-3)
 
 
+@pytest.mark.parametrize(("d", "kernel", "h"), [(2, "gaussian", 0.15), (3, "gaussian", 0.2), (2, "biweight", 1.2)])
+@pytest.mark.filterwarnings("ignore::gpukde.EmptyWindowWarning")
+def test_errors_are_right_where_too_few_rows_fix_a_plane(backend, rng, d, kernel, h):
+    X, y, Q, weights = rng.normal(size=(80, d)), rng.normal(size=80), rng.uniform(-3, 3, (80, d)), rng.random(80)
+    model = KernelRegression(h, kernel=kernel, degree=1, backend=backend).fit(X, y, weights)
+    residuals = y - hat_matrix(X, X, h, kernel, weights, leave_out=True) @ y
+    from_mean = (y - np.average(y, weights=weights)) * weights.sum() / (weights.sum() - weights)
+    variances = hat_matrix(Q, X, h, kernel, weights) ** 2 @ np.where(np.isnan(residuals), from_mean, residuals) ** 2
+
+    assert_allclose(model.predict(Q, return_std=True)[1], np.sqrt(variances), rtol=1e-3)
+
+
 @pytest.mark.parametrize("degree", [0, 1])
 @pytest.mark.parametrize("kernel", ["gaussian", "epanechnikov"])
 def test_errors_honour_periods(backend, rng, degree, kernel):

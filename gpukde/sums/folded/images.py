@@ -1,5 +1,6 @@
 """The images of points under a domain's reflections and periods that come within reach of a box."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -91,3 +92,25 @@ class Mirrors:
             images.signs[:, k] = signs.take(which)
         # Only up to p = 2 is a norm at least the Euclidean one.
         return images._replace(slack=images.slack - gaps.take(near)) if self.window.p <= 2 else images
+
+
+class AxisImages:
+    """``nodes`` holds, in increasing order, the coordinates ``own`` along column k and their images within reach."""
+
+    def __init__(self, own: np.ndarray, k: int, mirrors: Mirrors, squared_reach: float) -> None:
+        self.own, self.k, self.images = own, k, []
+        for sign, offset in zip(*mirrors.maps.get(k, ((), ())), strict=True):
+            moved = sign * own + offset
+            if len(near := np.flatnonzero(mirrors.gaps(np, moved, k) <= squared_reach)):
+                self.images.append((sign, near, moved[near]))
+        self.count = sum(len(near) for _, near, _ in self.images)
+        self.nodes = np.unique(np.concatenate([own, *(moved for _, _, moved in self.images)]))
+
+    @functools.cached_property
+    def table(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each own coordinate's positions in ``nodes``, its own first, and their signs: 0 for an image out of reach."""
+        shape = 1 + len(self.images), len(self.own)
+        positions, signs = np.zeros(shape, dtype=np.int64), np.zeros(shape)
+        for j, (sign, near, moved) in enumerate([(1.0, np.arange(len(self.own)), self.own), *self.images]):
+            positions[j, near], signs[j, near] = np.searchsorted(self.nodes, moved), sign
+        return positions, signs
