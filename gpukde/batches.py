@@ -1,10 +1,10 @@
 """Queries and grids that do not fit in memory at once. An estimator's method gains this by a decorator."""
 
 import functools
+import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar, cast
@@ -84,13 +84,31 @@ def by_slabs(method: Method) -> Method:
     return cast(Method, slabbed)
 
 
+def by_chunks(model: Any, name: str, parts: Iterable[Any]) -> Any:
+    """Join ``model.name(*part)`` over the chunks of a model's own rows. On Dask the result is lazy."""
+    source = model._sample.source
+    if source.is_lazy:
+        from gpukde.lazy import lazy_own_rows
+
+        return lazy_own_rows(model, name, parts)
+    return joined(in_turn(itertools.starmap(getattr(model, name), parts), source.count))
+
+
 def in_turn(parts: Iterable[Any], count: int) -> list[Any]:
     """Return the parts of one call's result, under one progress bar and with one report of their counts."""
-    results = []
-    with _one_report(), progress(count) as advance:
-        for part in parts:
-            results.append(part)
-            advance()
+    results: list[Any] = []
+    tally: list[Any] = []
+    token = _tally.set(tally)
+    try:
+        with progress(count) as advance:
+            for part in parts:
+                results.append(part)
+                advance()
+    finally:
+        _tally.reset(token)
+    if tally:
+        reports, counts, totals = zip(*tally, strict=True)
+        report_count(reports[0], sum(counts), sum(totals))
     return results
 
 
@@ -100,19 +118,6 @@ def report_count(report: Callable[[int, int], None], count: int, among: int) -> 
         tally.append((report, count, among))
     elif count:
         report(count, among)
-
-
-@contextmanager
-def _one_report() -> Iterator[None]:
-    tally: list[Any] = []
-    token = _tally.set(tally)
-    try:
-        yield
-    finally:
-        _tally.reset(token)
-    if tally:
-        reports, counts, sizes = zip(*tally, strict=True)
-        report_count(reports[0], sum(counts), sum(sizes))
 
 
 def joined(parts: Sequence[Any], axis: int = 0) -> Any:

@@ -13,6 +13,7 @@ from gpukde.inputs import Table, describe_column
 from gpukde.kernels import GAUSSIAN
 from gpukde.smoother import KernelEstimator
 from gpukde.sums import Array, Sample, Summable
+from gpukde.sums.chunked.sample import Chunked
 from gpukde.sums.folded import Folded
 
 
@@ -24,11 +25,22 @@ class ConfinedEstimator(KernelEstimator):
         self, backend: Backend, table: Table, weights: Array | None, bounds: Any = None
     ) -> Callable[[Sample], Summable] | None:
         """Set ``_domain``, and return what folds a sample into it, if there is one."""
-        labels = [describe_column(k, self._names) for k in range(len(table.low))]
+        self._set_domain(
+            bounds, lambda: (table.low, table.high) if weights is None else backend.extent(table.array[weights > 0])
+        )
+        return None if self._domain is None else partial(Folded, domain=self._domain)
+
+    def _confined(self, sample: Chunked, bounds: Any = None) -> Chunked:
+        """Set ``_domain``, and return the rows in chunks folded into it."""
+        self._set_domain(bounds, lambda: (sample.points.low, sample.points.high))
+        return sample.within(self._domain)
+
+    def _set_domain(self, bounds: Any, extent: Callable[[], tuple[np.ndarray, np.ndarray]]) -> None:
+        labels = [describe_column(k, self._names) for k in range(self.n_features_in_)]
         self._domain = domain = read_domain(bounds, self.periods, labels)
         if domain is None:
-            return None
-        low, high = (table.low, table.high) if weights is None else backend.extent(table.array[weights > 0])
+            return
+        low, high = extent()
         for k in np.flatnonzero(~domain.periodic & ((low < domain.low) | (high > domain.high))):
             stray = low[k] if low[k] < domain.low[k] else high[k]
             raise ValueError(
@@ -40,7 +52,6 @@ class ConfinedEstimator(KernelEstimator):
         if not isinstance(self.bandwidth, str | Nearest):
             domain.check_bandwidth(Window(GAUSSIAN, check_bandwidth(self.bandwidth, len(labels))).bandwidth)
         self._domain = domain.around(low, high)
-        return partial(Folded, domain=self._domain)
 
     def _read_windows(self, bandwidths: Any) -> list[Window]:
         windows = super()._read_windows(bandwidths)

@@ -7,17 +7,18 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import DensityMixin
 
+from gpukde.backends import HOST
 from gpukde.bandwidth import column_widths
 from gpukde.base import weighted_sample
 from gpukde.batches import by_rows, by_slabs
 from gpukde.confined import ConfinedEstimator
 from gpukde.distribution import Distribution
 from gpukde.grid import Grid
-from gpukde.inputs import read_table, read_weights
+from gpukde.inputs import Library, is_dask, read_table, read_weights
 from gpukde.metrics import norm_exponent
 from gpukde.selection import select_density
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores, log_volume
-from gpukde.sums import Array, Queries, Sample, Sums
+from gpukde.sums import Array, Queries, Sample, Summable, Sums
 from gpukde.sums.folded import Folded
 
 LOG_SMALLEST_DENSITY = math.log(1e-300)
@@ -70,10 +71,14 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         """Take the rows of X, (n, d) or (n,), and choose the bandwidth if a selector is named. ``y`` is ignored."""
         self._read_settings()
         p = norm_exponent(self.metric)
-        rows = self._read_rows(X, sample_weight)
-        wrap = self._read_domain(*rows, self.bounds)
-        plain, _ = weighted_sample(*rows)
-        sample = wrap(plain) if wrap else plain
+        sample: Summable
+        if chunks := self._read_chunks(X, sample_weight):
+            sample = self._confined(chunks[0], self.bounds)
+        else:
+            rows = self._read_rows(X, sample_weight)
+            wrap = self._read_domain(*rows, self.bounds)
+            plain, _ = weighted_sample(*rows)
+            sample = wrap(plain) if wrap else plain
         self._fit_bandwidth(sample, p, select_density)
         self._sample = sample
         return self
@@ -94,8 +99,12 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the total log density of the rows of X, as scikit-learn's does. Weights are scaled to mean one."""
-        logs = self._log_density(self._read_queries(X))
-        weights = read_weights(sample_weight, len(logs), self._sample.backend)
+        logs = self.score_samples(X)
+        if sample_weight is None:
+            return float(logs.sum())
+        backend = self._sample.backend if Library.of(logs).on_device else HOST
+        weights = sample_weight.compute() if is_dask(sample_weight) else sample_weight
+        logs, weights = backend.asarray(logs), read_weights(weights, len(logs), backend)
         return float(
             logs.sum() if weights is None else (logs[weights > 0] * weights[weights > 0]).sum() / weights.mean()
         )

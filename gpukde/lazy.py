@@ -8,7 +8,7 @@ the graph has made them.
 import copy
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -34,11 +34,11 @@ class _Question(Exception):
 
 
 class _Answered(Summable):
-    """Stands in for rows on Dask during one call. Its first sums are ``answer``, and any more come from ``rows``."""
+    """Stands in for rows on Dask during one call. It gives ``answers``, asks at a None, and then turns to ``rows``."""
 
-    def __init__(self, backend: Backend, outline: Any, rows: Chunked | None, answer: Sums | None) -> None:
+    def __init__(self, backend: Backend, outline: Any, rows: Chunked | None, answers: list[Sums | None]) -> None:
         self.backend, self.xp, self.points, self.rows = backend, backend.xp, outline, rows
-        self.answers = [answer]
+        self.answers = answers
 
     def sums(self, queries: Queries, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> Sums:
         if not self.answers:
@@ -64,7 +64,7 @@ def lazy_rows(model: Any, name: str, X: Any, arguments: tuple[Any, ...], options
     metas = _called(model, call, empty)
     sizes = row_blocks(X, model.n_features_in_ + model._sums_per_query)
     blocks = in_blocks(X, sizes).to_delayed().ravel()
-    sent, shared = send(model), held(call)
+    sent, shared = _send(model), held(call)
     if isinstance(rows, Chunked) and rows.source.is_lazy:
         source = rows.source
         _, *request = _question(rows.backend, _without_rows(model), call, empty)
@@ -83,7 +83,15 @@ def lazy_rows(model: Any, name: str, X: Any, arguments: tuple[Any, ...], options
     return array(metas, parts)
 
 
-def send(model: Any) -> Delayed:
+def lazy_own_rows(model: Any, name: str, pairs: Iterable[Delayed]) -> Any:
+    """Return ``model.name(queries, sums)`` for each pair of `Chunked.own_sums`, as a Dask array."""
+    rows, sent = model._sample, _send(model)
+    meta = getattr(model, name)(Queries(rows.xp.empty((0, model.n_features_in_))), None)
+    parts = [rows.source.call(_at_own_rows, sent, name, pair) for pair in pairs]
+    return stacked(parts, rows.source.tables[0].chunks[0], meta)
+
+
+def _send(model: Any) -> Delayed:
     """Return the model as it is now, for the workers' own backends. Rows on Dask go along only if it may need them."""
     rows = model._sample
     model = _without_rows(model) if isinstance(rows, Chunked) and rows.source.is_lazy else copy.copy(model)
@@ -94,10 +102,10 @@ def send(model: Any) -> Delayed:
     return dask.delayed(pickle.loads)(held(file.getvalue()))
 
 
-def with_answer(backend: Backend, model: Any, answer: Sums | None) -> Any:
-    """Return a copy of a model that was sent, which takes ``answer`` for the first sums that it asks for."""
-    model = copy.copy(model)
-    model._sample = _Answered(backend, *model._sample, answer)
+def _with_answers(backend: Backend, model: Any, *answers: Sums | None) -> Any:
+    """Return a copy of a model that was sent, which takes these for the first sums that it asks for."""
+    (outline, rows), model = model._sample, copy.copy(model)
+    model._sample = _Answered(backend, outline, rows, list(answers))
     return model
 
 
@@ -141,7 +149,7 @@ def _whole(model: Any, call: Call, X: Any) -> Any:
 
 def _question(backend: Backend, model: Any, call: Call, X: Any) -> tuple[Any, ...]:
     try:
-        _whole(with_answer(backend, model, None), call, X)
+        _whole(_with_answers(backend, model, None), call, X)
     except _Question as question:
         return question.args
     raise AssertionError(f"{call[0]} took no sums")
@@ -152,4 +160,8 @@ def _asked(backend: Backend, model: Any, call: Call, X: Any) -> Queries:
 
 
 def _answered(backend: Backend, model: Any, call: Call, X: Any, sums: Sums) -> Any:
-    return _whole(with_answer(backend, model, sums), call, X)
+    return _whole(_with_answers(backend, model, sums), call, X)
+
+
+def _at_own_rows(backend: Backend, model: Any, name: str, pair: tuple[Queries, Sums]) -> Any:
+    return getattr(_with_answers(backend, model), name)(*pair)

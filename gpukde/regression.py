@@ -8,16 +8,17 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from gpukde.bandwidth import whitening
-from gpukde.batches import by_rows, by_slabs
+from gpukde.batches import by_chunks, by_rows, by_slabs
 from gpukde.confined import ConfinedEstimator
 from gpukde.grid import Grid
 from gpukde.local_fit import MOST_PLANE_COLUMNS, LocalFit, LocalMean, LocalPlane, PlaneError, refuse_wide_planes
 from gpukde.places import AtPoints, OnGrid, Places
-from gpukde.responses import read_responses
+from gpukde.responses import read_responses, require_responses
 from gpukde.selection import Loss
 from gpukde.selection.criteria import SquaredError
-from gpukde.sums import Array
+from gpukde.sums import Array, Queries, Sums
 from gpukde.sums.adaptive import with_radii
+from gpukde.sums.chunked.sample import Chunked
 from gpukde.supervised import SupervisedEstimator
 from gpukde.uncertainty import HIGHEST_SIMULTANEOUS_LEVEL, KeptNoise, confidence_band, with_errors
 
@@ -65,9 +66,13 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, Supe
         self._linear, self._noise = self.degree == 1, KeptNoise()
         if self._linear:
             self._require_coordinates("degree=1")
-        backend, table, weights = self._read_rows(X, sample_weight)
-        self._responses, values = read_responses(y, len(table.array), backend, weights, type(self).__name__)
-        self._fit_rows(backend, table, weights, values, self._loss, self._read_domain(backend, table, weights))
+        if self._works_in_chunks and (chunks := self._read_chunks(X, sample_weight, y)):
+            self._responses = require_responses(chunks[1], type(self).__name__)
+            self._fit_chunks(self._confined(chunks[0]), self._loss)
+        else:
+            backend, table, weights = self._read_rows(X, sample_weight)
+            self._responses, values = read_responses(y, len(table.array), backend, weights, type(self).__name__)
+            self._fit_rows(backend, table, weights, values, self._loss, self._read_domain(backend, table, weights))
         if self._linear:
             self._check_planes()
         return self
@@ -126,6 +131,8 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, Supe
     def loo_predict(self) -> Any:
         """Return the estimate at each training row from all the other rows."""
         fit = self._fit
+        if isinstance(fit.sample, Chunked):
+            return by_chunks(self, "_left_out", fit.sample.own_sums(fit.window, fit.rtol, fit.terms))
         estimates = self._at_own_rows(lambda queries: fit.estimates(AtPoints(queries)))
         self._note_empty(estimates)
         return self._export(self._restored(estimates))
@@ -139,6 +146,10 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, Supe
     def _sums_per_query(self) -> int:
         # A plane's system of equations is as large again as its sums.
         return len(self._fit.terms) * (1 + self._linear)
+
+    @property
+    def _sums_again(self) -> bool:
+        return self._linear
 
     @property
     def _sums_again(self) -> bool:
@@ -169,6 +180,12 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, Supe
             estimates, errors = self._fit.estimates(places), []
         self._note_empty(estimates)
         return [self._restored(estimates), *(self._restored(part, centred=True) for part in errors)]
+
+    def _left_out(self, queries: Queries, sums: Sums | None) -> Any:
+        """Return `loo_predict` for one chunk of rows."""
+        estimates = self._fit.estimates(AtPoints(queries), sums)
+        self._note_empty(estimates)
+        return self._export(self._restored(estimates))
 
     def _note_empty(self, values: Array) -> None:
         if self._window.profile.compact:

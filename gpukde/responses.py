@@ -32,9 +32,10 @@ class Responses(NamedTuple):
         return values.T * xp.asarray(self.scale) + (0.0 if centred else xp.asarray(self.centre))
 
 
-def require_responses(y: Any, owner: str) -> None:
+def require_responses(y: Any, owner: str) -> Any:
     if y is None:
         raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
+    return y
 
 
 def _is_named(y: Any) -> bool:

@@ -32,7 +32,7 @@ class Survey(NamedTuple):
     """
 
     fault: str | None
-    count: int = 0
+    kept: int = 0
     low: Any = math.inf
     high: Any = -math.inf
     least: float = 0.0
@@ -75,6 +75,7 @@ def read_chunks(X: Any, weights: Any, y: Any, backend_name: str) -> tuple[Chunke
     _check_shapes(*arrays)
     tables = [None if array is None else array if array.ndim == 2 else array[:, None] for array in arrays]
     source: Source
+    surveyed: Source
     if on_dask:
         from gpukde.distributed import Cluster
 
@@ -88,9 +89,9 @@ def read_chunks(X: Any, weights: Any, y: Any, backend_name: str) -> tuple[Chunke
     if survey.fault:
         raise ValueError(survey.fault)
     inputs.check_weight_range(survey.least, survey.heaviest)
-    if sum(len(rows.numbers) for rows in survey.share) < min(wanted, survey.count) * 0.9:
+    if sum(len(rows.numbers) for rows in survey.share) < min(wanted, survey.kept) * 0.9:
         # Rows of weight zero have thinned the share.
-        survey = surveyed.total(_merged, _survey, names, min(1.0, wanted / survey.count))
+        survey = surveyed.total(_merged, _survey, names, min(1.0, wanted / survey.kept))
     d = source.tables[0].shape[1]
     flat = arrays[2] is not None and arrays[2].ndim == 1
     responses = None if y is None else Responses.spanning(y, survey.low[d:], survey.high[d:], flat)
@@ -103,7 +104,7 @@ def _chunked(source: Source, survey: Survey, responses: Responses | None) -> Chu
     reading = Reading(None if equal else survey.heaviest, *(responses[:2] if responses else ()))
     share = reading.rows(xp, Rows.joined(xp, survey.share)).sample(source.backend)
     outline = Outline(
-        count=survey.count,
+        count=survey.kept,
         total_weight=survey.total,
         effective_size=survey.total**2 / survey.squares,
         lightest=None if equal else survey.lightest / survey.heaviest,
@@ -122,7 +123,7 @@ def _is_streamed(X: Any, y: Any, backend_name: str) -> bool:
     if needed <= sizes.SMALL_BYTES:
         return False
     backend = get_backend(backend_name)
-    return (inputs.is_mapped(X) and backend is HOST) or needed > backend.free_memory()
+    return (inputs.is_mapped(X) and backend is HOST) or needed > backend.free_memory() / 2
 
 
 def _kept_safe(data: Any, name: str) -> Any:
@@ -185,7 +186,7 @@ def _merged(xp: Any, first: Survey, second: Survey) -> Survey:
     a, b = (part.heaviest / heaviest if heaviest > 0 else 0.0 for part in (first, second))
     return Survey(
         fault=None,
-        count=first.count + second.count,
+        kept=first.kept + second.kept,
         low=np.minimum(first.low, second.low),
         high=np.maximum(first.high, second.high),
         least=min(first.least, second.least),

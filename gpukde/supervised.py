@@ -1,19 +1,23 @@
 """What the kernel estimators of a response share: regression, quantiles and classification."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from gpukde.backends.protocol import Backend
 from gpukde.bandwidth import Nearest, Window
+from gpukde.batches import report_count
 from gpukde.counts import COSTLY_REACH, check_count, choose_count
 from gpukde.inputs import Table
 from gpukde.kernels import get_kernel
-from gpukde.metrics import is_norm
+from gpukde.metrics import is_norm, norm_exponent
 from gpukde.selection import Loss, select_supervised
 from gpukde.smoother import KernelEstimator
 from gpukde.space import MetricEstimator
@@ -60,6 +64,17 @@ class SupervisedEstimator(MetricEstimator, KernelEstimator):
                 self.selection_ = replace(chosen, bandwidth=self.bandwidth_, candidates=chosen.candidates[:, 0])
         self._sample = sample
 
+    @property
+    def _works_in_chunks(self) -> bool:
+        """Nearest rows and other metrics need all the rows at once."""
+        return is_norm(self.metric) and not isinstance(self.bandwidth, Nearest)
+
+    def _fit_chunks(self, sample: Summable, loss: Loss) -> None:
+        """Finish ``fit`` on rows in chunks."""
+        self._map, self._fitted_metric, self._dropped = None, "norm", None
+        self._fit_bandwidth(sample, norm_exponent(self.metric), partial(select_supervised, loss=loss))
+        self._sample = sample
+
     def _refuse_shapes(self, wrap: object, setting: str) -> None:
         """Refuse the settings that speak of single columns, where only distances count."""
         if wrap is not None:
@@ -99,12 +114,18 @@ class SupervisedEstimator(MetricEstimator, KernelEstimator):
             raise ValueError(f"{feature} needs a fixed bandwidth: under Nearest(k) the radius moves with the query.")
 
     def _warn_if_empty(self, empty: Array, outcome: str = "their predictions are NaN") -> None:
-        if count := int(empty.sum()):
-            message = (
-                f"{count} of {empty.size} queries have no data in their window, so {outcome}. "
-                "Widen the bandwidth or use the Gaussian kernel."
-            )
-            warnings.warn(message, EmptyWindowWarning, stacklevel=4)
+        report_count(partial(_warn_of_empty_windows, outcome), int(empty.sum()), empty.size)
+
+
+def _warn_of_empty_windows(outcome: str, count: int, among: int) -> None:
+    message = (
+        f"{count} of {among} queries have no data in their window, so {outcome}. "
+        "Widen the bandwidth or use the Gaussian kernel."
+    )
+    # The warning names the user's line, however many batches and slabs lie between.
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = takewhile(lambda module: module.startswith("gpukde."), modules)
+    warnings.warn(message, EmptyWindowWarning, stacklevel=1 + len(list(inside)))
 
 
 def _require_one_number(bandwidth: Any) -> None:

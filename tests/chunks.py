@@ -1,8 +1,11 @@
 """Making small data go the way of data that do not fit."""
 
+import math
+
 import numpy as np
 
 from gpukde.sums.chunked import source
+from gpukde.sums.chunked.shared import SharedPlanner
 
 
 def mapped(folder, array, name="X"):
@@ -16,3 +19,8 @@ def shrink_memory(monkeypatch, engine, rows, columns):
     monkeypatch.setattr(source, "SMALL_BYTES", 0)
     monkeypatch.setattr(source, "LEAST_ROWS", 4)
     monkeypatch.setattr(engine, "free_memory", lambda: 4 * rows * source.row_bytes(columns))
+
+
+def prefer_lattice(monkeypatch):
+    """Make the chunks share a lattice wherever one applies, however few their rows."""
+    monkeypatch.setattr(SharedPlanner, "_tile_cost", lambda *_: math.inf)

@@ -5,14 +5,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
+from gpukde import streaming
 from gpukde.backends.values import Request
 from gpukde.bandwidth import Window
 from gpukde.kernels import get_kernel
-from gpukde.streaming import read_chunks
 from gpukde.sums import TOTAL, Queries, Term
 from gpukde.sums.chunked import source
 from tests import oracle
-from tests.chunks import mapped, shrink_memory
+from tests.chunks import mapped, prefer_lattice, shrink_memory
 from tests.conftest import HAS_GPU
 
 RTOL = 1e-5
@@ -40,11 +40,22 @@ def chunked(backend, engine, monkeypatch, tmp_path):
             None if a is None else mapped(tmp_path, a, name) for a, name in zip((X, weights, y), "Xwy", strict=True)
         ]
         shrink_memory(monkeypatch, engine, size, X.shape[1] + (weights is not None) + (y is not None))
-        sample, _ = read_chunks(*arrays, backend)
+        monkeypatch.setattr(streaming, "_is_streamed", lambda *_: True)
+        sample, _ = streaming.read_chunks(*arrays, backend)
         assert sample.source.count == -(-len(X) // size) > 1
         return sample
 
     return make
+
+
+@pytest.fixture
+def take_path(take_path, monkeypatch):
+    def take(path):
+        take_path(path)
+        if path == "linear":
+            prefer_lattice(monkeypatch)
+
+    return take
 
 
 @pytest.fixture

@@ -117,6 +117,8 @@ class Passes:
 
     def route_like_data(self, request: Request, m: int, lazily: bool = False) -> Route | None:
         """Return the route for m queries that lie as the rows do."""
+        if self.n * m <= in_memory.DIRECT_PAIRS:
+            return None
         share = self.share.points.coordinates
         return self.route(request, lambda planner, view: planner.at_points(view.cloud(self.backend, share, m)), lazily)
 
@@ -140,7 +142,8 @@ class Passes:
         self._lattice = last = earlier = None
         log.debug("shared spread")
         parts = self.source.each(shared.spread, view, placed, plan)
-        lattice = self.source.merged(partial(shared.merged, self.most_rows), parts)
+        # Dask may use a task's result again.
+        lattice = self.source.merged(partial(shared.merged, self.most_rows, not self.source.is_lazy), parts)
         if lazily:
             return Route(lattice, target)
         lattice = self.source.get(lattice)

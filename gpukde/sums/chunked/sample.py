@@ -115,7 +115,7 @@ class Chunked(Summable):
     ) -> list[Pending]:
         """Return promises of `sums` for blocks of plain queries, m in all, that are promises themselves."""
         request = _request(window, rtol, terms)
-        route = self.passes.route_like_data(request, m, lazily=True) if m else None
+        route = self.passes.route_like_data(request, m, lazily=True)
         return [self.passes.promise(queries, request, route) for queries in blocks]
 
     def grid_sums(

@@ -13,6 +13,7 @@ from gpukde.backends.protocol import Backend
 from gpukde.backends.values import Array, Frame, Points, Queries, Request, Sums
 from gpukde.bandwidth import whitening
 from gpukde.sums.chunked.chunk import Chunk, Rows
+from gpukde.sums.chunked.source import CHUNK_BYTES
 from gpukde.sums.chunked.tasks import Gathered, every_query, gathered, scored
 from gpukde.sums.cloud import Cloud
 from gpukde.sums.lattice import run
@@ -47,18 +48,23 @@ class SharedPlanner(Planner):
         self.chunks = chunks
 
     def on_grid(self, axes: Sequence[np.ndarray]) -> Plan | None:
-        """A lattice in hand is kept, though a finer might reach more nodes: the slabs of one grid then share it."""
+        """The fringe serves far nodes cheaply, so a finer lattice is worth neither a second spread nor much memory."""
         shape = tuple(map(len, axes))
-        plan = self._plan(self.usual, math.prod(shape), shape, None, 0.0)
-        return plan if plan and plan.source is self.earlier else super().on_grid(axes)
+        usual = self._plan(self.usual, math.prod(shape), shape, None, 0.0)
+        if usual and usual.source is self.earlier:
+            return usual
+        best = super().on_grid(axes)
+        return usual if best and usual and self._bytes(best.source) > CHUNK_BYTES else best
 
     def _tile_cost(self, m: int, crowding: float) -> float:
         return super()._tile_cost(m, crowding) + self.chunks * (self.costs.call + m * self.costs.ordered_point)
 
+    def _bytes(self, *layouts: Layout | Spread | None) -> int:
+        """The total so far and one chunk's part are held at once."""
+        return 2 * 8 * len(self.columns) * sum(math.prod(option.frame.shape) for option in layouts if option)
+
     def _fits(self, *layouts: Layout | None) -> bool:
-        """A total, a chunk's part and their sum are held at once, beside a chunk."""
-        size = 3 * 8 * len(self.columns) * sum(math.prod(option.frame.shape) for option in layouts if option)
-        return super()._fits(*layouts) and size <= max(2**24, self.points.backend.free_memory() / 2)
+        return super()._fits(*layouts) and self._bytes(*layouts) <= max(2**24, self.points.backend.free_memory() / 2)
 
     def _blur_cost(self, source: Frame, shape: tuple[int, ...] | None) -> float:
         adding = self.chunks * len(self.columns) * math.prod(source.shape) * self.costs.lattice_node
@@ -122,8 +128,11 @@ def spread(chunk: Chunk, view: View, request: Request, plan: Plan) -> Lattice:
     return Lattice(view, replace(part, outside=None), () if part.outside is None else (rows.take(xp, part.outside),))
 
 
-def merged(most: int, xp: Any, first: Lattice, second: Lattice) -> Lattice:
-    fields = {column: field + second.spread.fields[column] for column, field in first.spread.fields.items()}
+def merged(most: int, in_place: bool, xp: Any, first: Lattice, second: Lattice) -> Lattice:
+    fields = {
+        column: xp.add(field, second.spread.fields[column], out=field if in_place else None)
+        for column, field in first.spread.fields.items()
+    }
     return Lattice(first.view, replace(first.spread, fields=fields), gathered(most, xp, first.rest, second.rest))
 
 

@@ -16,7 +16,7 @@ Pending = Any
 """A result, or on Dask a promise of one. Either may be an argument of a further task."""
 
 Merge = Callable[[Any, Any, Any], Any]
-"""From an array namespace and the results of two runs of chunks, to that of both. It changes neither."""
+"""From an array namespace and the results of two runs of chunks, to that of both."""
 
 CHUNK_BYTES = 2**29
 SMALL_BYTES = 2**28
