@@ -1,7 +1,7 @@
 """The commands and their options. Work is imported inside each command, so that help comes at once."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -60,7 +60,7 @@ Periods = Annotated[str | None, option(metavar="LIST", help="One for each column
 Neighbors = Annotated[str | None, option("--n-neighbors", metavar="K", help="Use the K nearest rows; K may be cv.")]
 Rtol = Annotated[float | None, option(metavar="ERROR", help="The tolerance, from 1e-12 to 0.1; by default 1e-5.")]
 Backend = Annotated[str, option(metavar="NAME", help="auto (the default), cuda or numpy.")]
-Decimal = Annotated[Literal["point", "comma"] | None, option(help="The decimal mark, where the file leaves it open.")]
+Decimal = Annotated[str | None, option(metavar="MARK", help="point or comma, where the file leaves it open.")]
 DateFormat = Annotated[str | None, option(metavar="FORMAT", help="As in %d/%m/%Y, where the file leaves it open.")]
 
 
@@ -190,7 +190,7 @@ def classify(
 
 @app.command()
 def info() -> None:
-    """Show the backend, the device, versions, and why a GPU is not in use."""
+    """Show the backend, versions, and why a GPU is not in use."""
     from gpukde.cli.machine import describe
 
     print(describe())
@@ -204,7 +204,7 @@ def demo(
     rows: Annotated[int | None, typer.Option(min=100, metavar="N", help="By default, sized to the machine.")] = None,
     backend: Backend = "auto",
 ) -> None:
-    """Recover a known surface from noisy points, with a cross-validated bandwidth."""
+    """Recover a known surface from noisy points, and draw it."""
     from gpukde.cli.demo import run_demo
 
     run_demo(plot, rows, backend)

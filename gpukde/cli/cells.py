@@ -63,7 +63,7 @@ def possible_marks(text: str) -> list[str]:
 
 def number_reading(cell: str, mark: str | None, doubt_points: bool) -> Reading:
     """Return the reading under a decimal mark. With none known, ``1,234`` is unreadable, and ``1.234`` if in doubt."""
-    text = f"replace({_trimmed(cell)}, '−', '-')"
+    text = f"replace(trim({cell}), '−', '-')"
     if mark is None:
         barred = "_." if doubt_points else "_"
         pattern, digits = r"[+-]?[\d \xa0\x{202f}]+" if doubt_points else _number_pattern(".", False), text
@@ -80,7 +80,7 @@ def number_reading(cell: str, mark: str | None, doubt_points: bool) -> Reading:
 
 def time_readings(cell: str, example: str) -> list[Reading]:
     """Return the ways to read a column of times like ``example``: none if it is no time, two for 01/02/2024."""
-    text, example = _trimmed(cell), example.strip(SPACES)
+    text, example = f"trim({cell})", example.strip(SPACES)
 
     def reading(kind: Kind, time: str, expected: str) -> Reading:
         return Reading(kind, _or_missing(cell, f"epoch_us({time})::DOUBLE"), expected)
@@ -90,7 +90,7 @@ def time_readings(cell: str, example: str) -> list[Reading]:
         return [reading("clock", f"coalesce({time}, CASE WHEN {text} LIKE '24:00%' THEN TIME '24:00' END)", "a time")]
     if re.match(r"\d{4}(-\d\d$|[-/.]\d\d?[-/.]\d\d?(?!\d))", example):
         dashed = rf"regexp_replace({text}, '^(\d{{4}})[/.](\d\d?)[/.]', '\1-\2-')"
-        return [reading("date", _year_first(dashed), f"a date like {example}")]
+        return [reading("date", _year_first(text if example[4] == "-" else dashed), f"a date like {example}")]
     if re.match(rf"{THREE_PARTS}(?!\d)", example):
         orders = {r"\3-\2-\1": "day", r"\3-\1-\2": "month"}
         both = [
@@ -108,7 +108,7 @@ def time_readings(cell: str, example: str) -> list[Reading]:
 def format_reading(cell: str, date_format: str) -> Reading:
     """Return the reading by a user's format. One without hours lets a time follow the date."""
     formats = [date_format] if re.search("%-?[HITXc]", date_format) else _with_times(date_format)
-    time = f"try_strptime({_trimmed(cell)}, [{', '.join(map(literal, formats))}])"
+    time = f"try_strptime(trim({cell}), [{', '.join(map(literal, formats))}])"
     # %Y takes "24" for the year 24.
     sql = _or_missing(cell, f"CASE WHEN year({time}) >= 100 THEN epoch_us({time})::DOUBLE END")
     return Reading("date", sql, f"a date of the form {date_format}")
@@ -141,10 +141,6 @@ def _cast(text: str) -> str:
     return f"TRY_CAST({text} AS DOUBLE)"
 
 
-def _trimmed(cell: str) -> str:
-    return f"trim({cell}, {literal(SPACES)})"
-
-
 def _or_missing(cell: str, attempts: str) -> str:
-    missing = f"{cell} IS NULL OR lower({_trimmed(cell)}) IN ({', '.join(map(literal, MISSING))})"
+    missing = f"{cell} IS NULL OR lower(trim({cell})) IN ({', '.join(map(literal, MISSING))})"
     return f"coalesce({attempts}, CASE WHEN {missing} THEN 'nan'::DOUBLE ELSE 'inf'::DOUBLE END)"

@@ -19,6 +19,8 @@ def database(subject: str) -> Iterator[Connection]:
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         "python_enable_replacements": False,
+        # It would lift the slow readings of a cell out of their CASE, and run them for every row.
+        "disabled_optimizers": "common_subexpressions",
         "temp_directory": "",
         "threads": thread_count(),
     }
@@ -42,6 +44,13 @@ def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def local_file(path: Path) -> str:
-    """Return SQL for exactly this file. An absolute path is no URL, and an escaped one matches only itself."""
-    return literal(glob.escape(str(path.absolute())))
+def local_file(path: Path, scratch: Path) -> str:
+    """Return SQL for exactly this file. An absolute path is no URL, and an escaped one matches only itself.
+
+    DuckDB takes any backslash for a separator and needs valid Unicode, so other names go through a link in ``scratch``.
+    """
+    path = path.absolute()
+    if "\\" in path.as_posix() or not str(path).isprintable():
+        (scratch / "link").symlink_to(path)
+        path = scratch / "link"
+    return literal(glob.escape(str(path)))

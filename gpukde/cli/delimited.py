@@ -22,14 +22,13 @@ WORD = re.compile(r"\s*[^\s\d+.−-]")
 
 @dataclass(frozen=True)
 class Layout:
-    """``header`` takes the lines after the first ``above``, up to line ``end``."""
+    """``header`` ends on line ``end``. ``plain_top`` is whether DuckDB would count those lines as we do."""
 
     path: Path
     separator: str
     header: list[str]
-    above: int
     end: int
-    has_quotes_above: bool
+    plain_top: bool
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Yield each row below the header with the line that it starts on. Refuse a row that does not fit."""
@@ -52,9 +51,9 @@ class Layout:
                 raise ValueError(f"{self.path}, line {line}: a quote is not closed properly ({failure}).") from None
 
     def write_tidy(self, target: Path) -> None:
-        """Write the rows alone as standard CSV, for a file that DuckDB's strict reader refuses."""
+        """Write the rows alone as standard CSV, for a file that DuckDB's strict reader refuses or miscounts."""
         with target.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file, delimiter=self.separator).writerows(cells for _, cells in self.rows())
+            csv.writer(file, delimiter=self.separator, lineterminator="\n").writerows(cells for _, cells in self.rows())
 
 
 def is_gzipped(path: Path) -> bool:
@@ -76,6 +75,7 @@ def find_layout(path: Path, wanted: Sequence[str]) -> Layout:
     """Return the layout whose header holds most of the wanted columns; of several, the one with most words."""
     with open_text(path) as file:
         lines = list(islice(file, HEADER_WITHIN_LINES))
+        mixed_ends = isinstance(file.newlines, tuple)
     filled = [number for number, line in enumerate(lines) if line.strip(SEPARATORS + ' \n"')]
     if not filled:
         raise ValueError(f"{path} is empty.")
@@ -88,8 +88,8 @@ def find_layout(path: Path, wanted: Sequence[str]) -> Layout:
         except csv.Error:
             continue
         if _word_count(cells) or cells == [str(k) for k in range(len(cells))]:
-            quoted = any('"' in line for line in lines[:above]) or reader.line_num > 1
-            layouts.append(Layout(path, separator, cells, above, above + reader.line_num, quoted))
+            plain = not (mixed_ends or reader.line_num > 1 or any('"' in line for line in lines[:above]))
+            layouts.append(Layout(path, separator, cells, above + reader.line_num, plain))
     if not layouts:
         raise ValueError(f"{path} has no header. Add a first line that names the columns.")
     return max(layouts, key=lambda layout: (found_count(wanted, layout.header), _word_count(layout.header)))

@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -15,7 +16,7 @@ from gpukde.regression import KernelRegression
 
 NOISE = 0.5
 GPU_ROWS, GPU_NODES = 1_000_000, 1024
-ROWS_A_CORE, MOST_CPU_ROWS, CPU_NODES = 20_000, 100_000, 512
+ROWS_A_CORE, MOST_CPU_ROWS, CPU_NODES = 100_000, 400_000, 512
 SHOWN_ROWS = 6000
 NAMES = ("east", "north", "height")
 
@@ -58,7 +59,7 @@ def run_demo(picture: Path, rows: int | None, backend_name: str) -> None:
 def _figure(model: KernelRegression, X: np.ndarray, y: np.ndarray, axes: list[np.ndarray], truth: np.ndarray) -> Figure:
     figure = Figure(figsize=(10.5, 8.6), dpi=110, layout="constrained")
     (data, estimate), (target, scores) = figure.subplots(2, 2)
-    colours = {"cmap": "viridis", "vmin": -1.1, "vmax": 1.1}
+    colours: dict[str, Any] = {"cmap": "viridis", "vmin": -1.1, "vmax": 1.1}
     dots = data.scatter(*X[:SHOWN_ROWS].T, c=y[:SHOWN_ROWS], s=9, linewidths=0, rasterized=True, **colours)
     data.set(xlim=(-1, 1), ylim=(-1, 1), title=f"Data: {min(len(y), SHOWN_ROWS):,} of {len(y):,} points")
     target.set_title("Truth")

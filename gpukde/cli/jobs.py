@@ -13,11 +13,13 @@ import numpy as np
 from gpukde.cli import estimates, options, say, units, writing
 from gpukde.cli.estimates import Places, matrix
 from gpukde.cli.machine import usable_backend
+from gpukde.cli.names import listing
 from gpukde.cli.reading import Column, Forms, Role, complete_rows, read_columns
 
 MOST_DEFAULT_GRID_COLUMNS = 3
 MOST_GRID_COLUMNS = 16
 EXTRAS = ("log", "cdf", "std", "band", "simultaneous")
+DECIMAL_MARKS = {"point": ".", "comma": ","}
 KIND_NAMES = {"number": "numbers", "date": "dates", "clock": "times of day"}
 
 
@@ -47,7 +49,7 @@ class Job:
 
     @property
     def forms(self) -> Forms:
-        return Forms({"point": ".", "comma": ","}.get(self.decimal or ""), self.date_format, self.exact_labels)
+        return Forms(DECIMAL_MARKS.get(self.decimal or ""), self.date_format, self.exact_labels)
 
 
 def run(job: Job) -> None:
@@ -89,10 +91,14 @@ def run(job: Job) -> None:
 def _check_options(job: Job) -> None:
     if job.at and job.grid:
         raise ValueError("--at and --grid both say where to estimate. Leave one of them out.")
+    if job.decimal is not None and job.decimal not in DECIMAL_MARKS:
+        raise ValueError(f"--decimal must be point or comma, got {job.decimal!r}.")
     if "simultaneous" in job.settings and "band" not in job.settings:
         raise ValueError("--simultaneous describes a band. Add --band 0.95.")
     if not 0 < job.settings.get("band", 0.5) < 1:
         raise ValueError(f"--band must lie between 0 and 1, such as 0.95, got {job.settings['band']:g}.")
+    if not job.at and job.settings.get("metric", "").lower().partition(":")[0] in options.SEMI_METRICS:
+        raise ValueError("Curves have no grid. Name the curves to estimate at with --at FILE.")
     inputs = [job.file, *([job.at] if job.at else [])]
     if job.out:
         writing.check_target("--out", job.out, list(writing.TABLE_FORMATS), inputs)
@@ -154,6 +160,8 @@ def _fitted(model: Any, x: Sequence[Column], y: Sequence[Column], weights: Colum
     except ValueError as mistake:
         # The library was given a bare array, so it knows the columns by number.
         named = re.sub(r"(?<=\bcolumn )\d+", lambda number: repr(x[int(number[0])].name), str(mistake))
+        if any(f"column {column.name!r}" in named for column in x if column.kind != "number"):
+            named += " Times are in microseconds here."
         raise ValueError(named.replace("sample_weight", "--weights")) from None
 
 
@@ -171,7 +179,7 @@ def _summarise(
             f", {unknown:,} left empty for a missing value" if unknown else ""
         )
     if y and y[0].classes is not None:
-        lines["classes"] = ", ".join(y[0].classes[code] for code in model.classes_)
+        lines["classes"] = listing([y[0].classes[code] for code in model.classes_])
     lines["backend"] = model.backend_
     option, text = options.chosen_text(model, x)
     selection = getattr(model, "selection_", None)

@@ -1,6 +1,7 @@
 """Finding the columns that a user names among those of a file."""
 
 import difflib
+import functools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 MOST_LISTED = 30
 
 
+@functools.cache
 def folded(name: str) -> str:
     """Return a name without its letter case, spaces, underscores, and the ``#`` of a commented header."""
     return re.sub(r"^#|[\s_]", "", unicodedata.normalize("NFKC", name).casefold())

@@ -142,7 +142,13 @@ def _range(text: str, column: Column) -> tuple[float | None, float | None]:
 
 
 def _bound(text: str, column: Column) -> tuple[float | None, float | None]:
-    return (None, None) if text.lower() in NONE else _range(text, column)
+    low, high = (None, None) if text.lower() in NONE else _range(text, column)
+    # The library would report a time as a count of microseconds.
+    if column.kind != "number" and (
+        (low is not None and column.values.min() < low) or (high is not None and column.values.max() > high)
+    ):
+        raise ValueError("some rows lie outside the bounds. Widen them, or remove those rows")
+    return low, high
 
 
 def _period(text: str, column: Column) -> float | None:

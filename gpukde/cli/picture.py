@@ -41,7 +41,7 @@ def save_picture(
 
 def _set_ticks(axis: Axis, places: np.ndarray, labels: Sequence[str]) -> None:
     low, high = axis.get_view_interval()
-    kept = np.flatnonzero((places >= low) & (places <= high))
+    kept = np.flatnonzero((places >= low) & (places <= high)).tolist()
     axis.set_ticks(places[kept], [labels[k] for k in kept])
 
 

@@ -58,7 +58,7 @@ class TextSource(Source):
 
     def __init__(self, layout: Layout, connection: Connection, scratch: Path) -> None:
         self.layout, self.separator, self.tidy = layout, layout.separator, scratch / "tidy.csv"
-        if layout.has_quotes_above:
+        if not layout.plain_top:
             layout.write_tidy(self.tidy)
         table = self._table(self.tidy, 0) if self.tidy.exists() else self._table(layout.path, layout.end)
         super().__init__(layout.path, connection, table, layout.header)
@@ -89,7 +89,7 @@ class TextSource(Source):
     def _table(self, path: Path, skipped: int) -> str:
         columns = ", ".join(f"c{k}: 'VARCHAR'" for k in range(len(self.layout.header)))
         return (
-            f"read_csv({local_file(path)}, columns = {{{columns}}}, delim = {literal(self.separator)}, "
+            f"read_csv({local_file(path, self.tidy.parent)}, columns = {{{columns}}}, delim = {literal(self.separator)}, "
             f"skip = {skipped}, compression = '{'gzip' if is_gzipped(path) else 'none'}', quote = '\"', "
             "escape = '\"', header = false, auto_detect = false, strict_mode = true, hive_partitioning = false)"
         )
@@ -105,7 +105,8 @@ def open_source(path: Path, wanted: Sequence[str]) -> Iterator[Source]:
         raise ValueError(f"{path}: {suffix} files are not read. Save the table as CSV, TSV, Parquet or npy.")
     with database(f"{path} cannot be read") as connection, tempfile.TemporaryDirectory() as scratch:
         if suffix in (".parquet", ".pq"):
-            yield Source(path, connection, f"read_parquet({local_file(path)}, hive_partitioning = false)")
+            file = local_file(path, Path(scratch))
+            yield Source(path, connection, f"read_parquet({file}, hive_partitioning = false)")
         elif suffix == ".npy":
             columns = _array_columns(path)
             connection.register("loaded", {f"c{k}": column for k, column in enumerate(columns.values())})

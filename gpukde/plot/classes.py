@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from gpukde.decision import bayes_decision, check_loss
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES
-from gpukde.plot.models import check_model, classes_of, column_names, on_host, quietly, rows_of
+from gpukde.plot.models import check_model, classes_of, column_names, on_host, quietly, remoteness, rows_of
 
 MAP_NODES = 256
 MOST_NAMED_CLASSES = 20
@@ -59,6 +59,7 @@ def regions(
         drawing.colour_map(ax, axes, np.clip(1 - strength[..., None] * (1 - colours[decided]), 0, 1))
         if 1 < count <= MOST_NAMED_CLASSES and min(decided.shape) > 1:
             _boundaries(ax, axes, -shares if loss is None else np.tensordot(loss, shares, (0, 0)))
+        drawing.veil(ax, axes, remoteness(model, axes))
         if data:
             drawing.coloured_dots(ax, points, c=colours[truth])
     drawing.label(ax, *[*columns, "probability"][:2])

@@ -69,8 +69,8 @@ def cdf(
     with quietly():
         [line] = ax.plot(x, model.cdf(x), **style)
         if level is not None and hasattr(model, "confidence_band"):
-            band = model.confidence_band(x, level)
-            ax.fill_between(x, *band, step="post", color=line.get_color(), alpha=0.2, linewidth=0)
+            lower, upper = model.confidence_band(x, level)
+            ax.fill_between(x, lower, upper, step="post", color=line.get_color(), alpha=0.2, linewidth=0)
     ax.set_xmargin(0)
     drawing.label(ax, name, "share at or below")
     return ax
@@ -108,7 +108,7 @@ def _curve(model: Any, ax: Axes, grid: Any, data: bool, style: dict[str, Any]) -
 
 def _map(model: Any, ax: Axes, grid: Any, data: bool, masses: Sequence[float], style: dict[str, Any]) -> None:
     masses = sorted(np.ravel(masses).tolist())
-    levels = np.ravel(on_host(model, np.asarray(model.level(masses)))) if masses else []
+    levels: list[float] = model.level(masses).tolist() if masses else []
     found = model.pdf_grid(grid)
     heights = on_host(model, found.values)
     scale = {} if style.keys() & {"norm", "vmin", "vmax"} else {"norm": PowerNorm(0.5, 0, heights.max() or 1)}
@@ -117,6 +117,10 @@ def _map(model: Any, ax: Axes, grid: Any, data: bool, masses: Sequence[float], s
     points = rows_of(model, found.axes, MOST_DOTS).x
     if data and len(model._sample) <= drawing.MOST_MAP_DOTS:
         drawing.dots(ax, points, 0.5, color="0.1")
+    elif grid is None:
+        # Many rows reach far into tails that are too thin to show.
+        seen = heights >= min([heights.max() / 1000, *(level / 30 for level in levels)])
+        ax.set(xlim=found.axes[0][seen.any(axis=1)][[0, -1]], ylim=found.axes[1][seen.any(axis=0)][[0, -1]])
     entries = []
     for k, (mass, level) in enumerate(zip(masses, levels, strict=True)):
         dashes: Any = DASHES[k % len(DASHES)]

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import Collection, QuadMesh
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.colors import LinearSegmentedColormap, to_rgb
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 CURVE_NODES = 512
@@ -36,7 +36,7 @@ def percent(share: float) -> str:
 
 def legend(ax: Axes, entries: Sequence[tuple[Artist, str]], among: np.ndarray | None = None) -> None:
     """Add a legend, in the corner with fewest of the (2, n) points ``among`` if they are given."""
-    place = "best" if among is None else _emptiest_corner(ax, among)
+    place: Any = "best" if among is None else _emptiest_corner(ax, among)
     handles, columns = [handle for handle, _ in entries], 1 + (len(entries) - 1) // 7
     # Matplotlib would pass over a label that starts with an underscore.
     box = ax.legend(handles, [" "] * len(entries), loc=place, fontsize="small", ncols=columns, framealpha=0.9)
@@ -45,10 +45,19 @@ def legend(ax: Axes, entries: Sequence[tuple[Artist, str]], among: np.ndarray | 
 
 
 def colour_map(ax: Axes, axes: Sequence[np.ndarray], values: np.ndarray, **style: Any) -> QuadMesh:
-    """Colour the cell around each node by ``values``: numbers, or RGB along a last axis."""
+    """Colour the cell around each node by ``values``: numbers, or RGB(A) along a last axis."""
     mesh = ax.pcolormesh(*axes, values.swapaxes(0, 1), **{"shading": "nearest", "rasterized": True, **style})
     ax.set(xlim=axes[0][[0, -1]], ylim=axes[1][[0, -1]])
     return mesh
+
+
+def veil(ax: Axes, axes: Sequence[np.ndarray], remoteness: np.ndarray | None) -> None:
+    """Fade a map and its lines where no data stand behind them."""
+    if remoteness is not None and remoteness.any():
+        shades = np.concatenate(
+            [np.broadcast_to(to_rgb(ax.get_facecolor()), (*remoteness.shape, 3)), 0.8 * remoteness[..., None]], axis=-1
+        )
+        colour_map(ax, axes, shades, zorder=2.1)
 
 
 def colour_bar(ax: Axes, mesh: Collection, name: str, extend: Literal["neither", "min", "max", "both"]) -> None:

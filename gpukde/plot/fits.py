@@ -7,12 +7,21 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
+from matplotlib.ticker import MaxNLocator
 
-from gpukde.bandwidth import Nearest
 from gpukde.grid import occupied_range
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES, DATA_COLOUR, DATA_SHADES, MOST_DOTS
-from gpukde.plot.models import check_model, column_names, on_host, quietly, responses_of, rows_of
+from gpukde.plot.models import (
+    check_model,
+    column_names,
+    has_fixed_bandwidth,
+    on_host,
+    quietly,
+    remoteness,
+    responses_of,
+    rows_of,
+)
 
 MAP_NODES = 256
 DATA_CELLS = (200, 130)
@@ -34,8 +43,9 @@ def fit(
 
     One column gives a curve for each response and quantile over the data: dots, or shades of grey for many rows.
     A `KernelRegression` with a fixed bandwidth has its confidence band at ``level``; None leaves it out. Two columns
-    give a map with contours. ``response`` picks one of several curves or maps by its place in a row of ``predict``.
-    ``grid`` is as for ``predict_grid``. ``style`` goes to Matplotlib's ``plot`` or ``pcolormesh``.
+    give a map with contours, faded far from the data. ``response`` picks one of several curves or maps by its
+    place in a row of ``predict``. ``grid`` is as for ``predict_grid``. ``style`` goes to Matplotlib's ``plot`` or
+    ``pcolormesh``.
     """
     if hasattr(model, "predict_proba"):
         raise TypeError("plot.fit draws a regression. For a classifier use plot.regions.")
@@ -55,7 +65,7 @@ def fit(
         drawing.label(ax, *columns[:2])
         return ax
 
-    banded = level is not None and hasattr(model, "confidence_band") and not isinstance(model.bandwidth_, Nearest)
+    banded = level is not None and hasattr(model, "confidence_band") and has_fixed_bandwidth(model)
     entries: list[tuple[Artist, str]] = []
     for k in chosen:
         [line] = ax.plot(axes[0], values[:, k], **{"linewidth": 1.8, "zorder": 3, **style})
@@ -165,7 +175,8 @@ def _map(
     drawing.colour_bar(ax, mesh, name, (("neither", "max"), ("min", "both"))[beyond[0]][beyond[1]])
     # The estimates of quantiles and neighbours move in steps, along which contours pile up.
     if high > low and hasattr(model, "confidence_band") and min(values.shape) > 1:
-        levels = [tick for tick in mesh.colorbar.get_ticks() if low < tick < high]
+        levels = [tick for tick in MaxNLocator(8).tick_values(low, high) if low < tick < high]
         ax.contour(*axes, values.T, levels, colors="white", linewidths=0.6, alpha=0.6, linestyles="solid")
+    drawing.veil(ax, axes, remoteness(model, axes))
     if response is not None and len(inside) <= drawing.MOST_MAP_DOTS:
         drawing.coloured_dots(ax, points, c=responses_of(model, rows)[response, inside], cmap=mesh.cmap, norm=mesh.norm)

@@ -1,5 +1,6 @@
 """What the plots read from a fitted model, brought to the host."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from gpukde.backends.values import probe_rows
 from gpukde.supervised import EmptyWindowWarning
 
 MOST_ROWS = 2**20
+FADING_LOG_WEIGHT = 3.0
 
 
 class Rows(NamedTuple):
@@ -35,7 +37,7 @@ def column_names(model: Any, names: Sequence[str] | str | None, responses: int =
     """Return a name for each column of X and then each response. ``names`` may stop short of the responses."""
     d, given = model.n_features_in_, [names] if isinstance(names, str) else list(map(str, names or ()))
     x = getattr(model, "feature_names_in_", ["x"] if d == 1 else [f"x{k}" for k in range(d)])
-    y = getattr(getattr(model, "_responses", None), "names", None) or getattr(model, "_response_names", None)
+    y = getattr(getattr(model, "_responses", None), "names", None)
     known = [*x, *(y or (["y"] if responses == 1 else [f"y{k}" for k in range(responses)]))[:responses]]
     if given and not d <= len(given) <= len(known):
         raise ValueError(f"names must hold one name for each of {list(known)}, got {given}.")
@@ -76,6 +78,21 @@ def classes_of(model: Any, rows: Rows) -> np.ndarray:
     if hasattr(model, "n_neighbors"):
         return np.rint(rows.values[0] * len(model.classes_)).astype(np.int64)
     return rows.values.argmax(axis=0)
+
+
+def has_fixed_bandwidth(model: Any) -> bool:
+    return isinstance(getattr(model, "bandwidth_", None), np.ndarray)
+
+
+def remoteness(model: Any, axes: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Return 0 at nodes whose windows weigh as much as half a row, rising to 1 far from the data; None if unknown."""
+    if not has_fixed_bandwidth(model):
+        return None
+    sample = model._sample
+    near = math.log(0.5 * sample.total_weight / len(sample))
+    sums = sample.grid_sums(axes, model._window, 1e-2, log_floor=near - FADING_LOG_WEIGHT)
+    logs = sample.backend.to_host(sums.log_total(sample.xp)).reshape([len(axis) for axis in axes])
+    return np.clip((near - logs) / FADING_LOG_WEIGHT, 0, 1)
 
 
 @contextmanager

@@ -36,7 +36,11 @@ def selection(model: Any, ax: Axes | None = None, **style: Any) -> Axes:
     columns = 1 if counts else len(np.atleast_1d(record.bandwidth))
     on_curve = record.scanned if columns > 1 and record.scanned is not None else np.ones(len(sizes), dtype=bool)
     order = np.flatnonzero(on_curve)[np.argsort(sizes[on_curve])]
-    [line] = ax.plot(sizes[order], scores[order], **{"marker": ".", "markersize": 5, "linewidth": 1.4, **style})
+    [line] = ax.plot(
+        sizes[order],
+        scores[order],
+        **{"marker": "." if len(order) < 80 else "", "markersize": 5, "linewidth": 1.4, **style},
+    )
     entries: list[tuple[Artist, str]] = []
     if not on_curve.all():
         others = ax.scatter(sizes[~on_curve], scores[~on_curve], s=12, color="0.5", alpha=0.6, linewidths=0)
@@ -48,10 +52,10 @@ def selection(model: Any, ax: Axes | None = None, **style: Any) -> Axes:
     entries.append((mark, f"chosen by {record.method}: {_text(chosen)}"))
 
     ax.set_xscale("log")
-    few_decades = sizes.max() < 300 * sizes.min()
+    _focus(ax, sizes, scores, _size(chosen), greatest=record.criterion == "mlcv")
+    few_decades = ax.get_xlim()[1] < 300 * ax.get_xlim()[0]
     ax.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5) if few_decades else (1,)), minor_formatter=NullFormatter())
     ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    _focus(ax, sizes, scores, _size(chosen), greatest=record.criterion == "mlcv")
     name = "neighbours, k" if counts else "bandwidth" + (", geometric mean of the columns" if columns > 1 else "")
     drawing.label(ax, name, CRITERIA.get(record.criterion, "leave-one-out loss"))
     drawing.legend(ax, entries)
@@ -75,4 +79,6 @@ def _focus(ax: Axes, sizes: np.ndarray, scores: np.ndarray, chosen: float, great
     near = scores[np.isfinite(scores) & (abs(np.log(sizes / chosen)) < np.log(8))]
     if len(near) > 2 and np.ptp(near) > 0:
         best, worst = (near.max(), near.min()) if greatest else (near.min(), near.max())
-        ax.set_ylim(sorted([best - 0.08 * (worst - best), worst + 0.15 * (worst - best)]))
+        low, high = sorted([best - 0.08 * (worst - best), worst + 0.15 * (worst - best)])
+        seen = np.append(sizes[(scores >= low) & (scores <= high)], chosen)
+        ax.set(xlim=(seen.min() / 1.5, seen.max() * 1.5), ylim=(low, high))
