@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+MOST_COLUMNS = 10
+"""The most columns with a bound or a period. Each can multiply the work by three."""
+
 MOST_SPANS = 10
 """The widest bandwidth, in periods or distances between bounds. The work grows with it, and the estimate is flat."""
 
@@ -102,6 +105,11 @@ def read_domain(bounds: Any, periods: Any, labels: Sequence[str]) -> Domain | No
             raise ValueError(f"bounds and periods are both set for {labels[k]}. Set one of them to None there.")
         low[k], high[k], periodic[k] = 0.0, period, True
     domain = Domain(low, high, periodic)
+    if len(domain.columns) > MOST_COLUMNS:
+        raise ValueError(
+            f"{domain.settings} can be set for at most {MOST_COLUMNS} columns, got {len(domain.columns)}. "
+            "Keep those near whose ends the data lie, or transform the columns, such as by a logarithm."
+        )
     return domain if domain.columns else None
 
 

@@ -228,6 +228,11 @@ def test_a_bad_domain_is_refused_at_fit(rng, settings, message):
         KernelDensity(**{"bandwidth": 0.1, **settings}).fit(rng.random((20, 2)))
 
 
+def test_too_many_bounded_columns_are_refused(rng):
+    with pytest.raises(ValueError, match="at most 10 columns"):
+        KernelDensity(0.1, bounds=[(0, 1)] * 11).fit(rng.random((5, 11)))
+
+
 @pytest.mark.parametrize("settings", [{"bandwidth": Nearest(3)}, {"bandwidth": 1, "metric": curves.PCA(1)}])
 def test_periods_need_a_norm_and_a_fixed_bandwidth(rng, settings):
     with pytest.raises(ValueError, match="periods cannot be combined"):
