@@ -124,7 +124,9 @@ class SquaredError(Loss):
 
     def _scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
         total, estimates = sample.total_weight, self._estimator(sample, rtol)
-        centres = sample.row_means(lambda xp, rows: list(rows.values)) if windows[0].profile.compact else None
+        centres = (
+            sample.row_means(lambda xp, rows: list(xp.asarray(rows.values))) if windows[0].profile.compact else None
+        )
 
         def squares(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
             residuals = rows.values - estimates(sums, rows, window)

@@ -11,8 +11,8 @@ from gpukde.kernels import GAUSSIAN
 from gpukde.progress import progress
 from gpukde.selection.budget import affordable_rows, search_rtol
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores
+from gpukde.selection.density_plugin import density_plugin
 from gpukde.selection.limits import capped, carried_over, pooled_steps, search_space
-from gpukde.selection.plugin import density_plugin
 from gpukde.selection.problem import Problem, Selection, SelectionWarning
 from gpukde.selection.rows import shrinkage, subsample, without_masses
 from gpukde.selection.rules import RULES

@@ -82,9 +82,12 @@ def without_masses(summary: Summary) -> Sample:
     xp, points, rng = rows.xp, rows.points, np.random.default_rng(SEED)
     coordinates = points.coordinates.copy()
     for k, column in enumerate(summary.columns):
-        x = coordinates[:, k]
-        if column.masses and 0 < (count := int((massed := xp.isin(x, xp.asarray(column.masses))).sum())) < len(x) - 1:
-            coordinates[massed, k] = xp.asarray(_draws(rng, rows.backend.to_host(xp.sort(x[~massed])), count))
+        if not column.masses:
+            continue
+        massed = xp.isin(points.coordinates[:, k], xp.asarray(column.masses))
+        others, index = rows.backend.to_host(xp.sort(points.coordinates[:, k][~massed])), xp.flatnonzero(massed)
+        if len(others) > 1 and len(index):
+            coordinates[index, k] = xp.asarray(_draws(rng, others, len(index)))
     return Sample(rows.backend, coordinates, points.weights, points.values)
 
 

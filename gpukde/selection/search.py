@@ -77,7 +77,8 @@ class Search:
 
     def optima(self, valleys: list[np.ndarray]) -> list[np.ndarray]:
         """Return the local optima reached from the scan's valleys and from unequal bandwidths, best first."""
-        space, found = self.space, []
+        space = self.space
+        found: list[np.ndarray] = []
         starts = [self._centred(v) for v in valleys[: 2 if self.thorough and space.size <= MOST_COUPLED else 1]]
         if starts and 1 < space.axes <= 3 and not self.rough:
             unequal = [space.widened(starts[0], math.log(2) * (2 * unit - 1)) for unit in np.eye(space.axes)]

@@ -1,19 +1,21 @@
 """The selectors of a bandwidth for regression, quantiles and classification."""
 
-import math
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from gpukde.bandwidth import column_widths, scale_bandwidth
+from gpukde.backends.values import Queries, probe_rows
+from gpukde.bandwidth import Window, column_widths
 from gpukde.progress import progress
 from gpukde.selection.budget import affordable_rows, search_rtol
-from gpukde.selection.criteria import SquaredError, log_volume
-from gpukde.selection.limits import capped, carried_over, pooled_steps, search_space
+from gpukde.selection.criteria import SquaredError
+from gpukde.selection.limits import carried_over, pooled_steps, search_space
 from gpukde.selection.problem import Loss, Problem, Selection, SelectionWarning
+from gpukde.selection.regression_plugin import regression_plugin
 from gpukde.selection.rows import merge_copies, shrinkage, subsample
-from gpukde.selection.rules import normal_factor, pooled, shaped
+from gpukde.selection.rules import pooled
 from gpukde.selection.search import Criterion, Search
 from gpukde.selection.space import Space, parameter_count
 from gpukde.selection.summary import Summary, list_columns, summarise
@@ -25,9 +27,9 @@ FLAT_DEVIATIONS = 1.5
 # A column with so few values holds categories, not rounded numbers. This share of their gap keeps them apart.
 MOST_CATEGORIES = 5
 CATEGORY_FLOOR = 0.2
-MOST_ITERATIONS = 30
-SETTLED = 0.005
-PILOT_SPACING = 0.05
+MOST_ALONE = 0.05
+COVERAGE_PROBE = 256
+COVERAGE_RTOL = 1e-5
 
 
 def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
@@ -38,15 +40,13 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
         raise ValueError("bandwidth='plugin' is for the conditional mean of rows with coordinates. Use 'cv'.")
     summary = summarise(problem)
     with progress(1, "choosing a bandwidth"):
-        if name == "auto":
-            return _automatic(problem, summary, loss)
-        if not problem.streamed:
+        if name != "auto" and not problem.streamed:
             problem = problem.on(merge_copies(summary.sample, loss.continuous))
         if isinstance(loss, SquaredError) and name == "plugin":
-            return _plugin(problem, summary, loss)
-        selection = _cross_validated(problem, summary, loss)
+            return regression_plugin(problem, summary, loss, _floors(problem, summary))
+        selection = (_automatic if name == "auto" else _cross_validated)(problem, summary, loss)
     if selection.fallback:
-        warnings.warn(f"bandwidth='cv': {selection.fallback}.", SelectionWarning, stacklevel=6)
+        warnings.warn(f"bandwidth={name!r}: {selection.fallback}.", SelectionWarning, stacklevel=6)
     return selection
 
 
@@ -77,9 +77,37 @@ def _space(problem: Problem, summary: Summary) -> Space:
 
 
 def _search(problem: Problem, summary: Summary, loss: Loss, space: Space) -> Search:
-    rtol = search_rtol(problem)
-    criterion = Criterion("cv", lambda tried: loss.scores(problem.sample, [problem.window(h) for h in tried], rtol))
-    return Search(criterion, space, len(problem.sample), _flat_from(problem, summary))
+    rtol, covers = search_rtol(problem), _coverage(problem)
+
+    def scores(bandwidths: Sequence[np.ndarray]) -> np.ndarray:
+        windows, found = [problem.window(h) for h in bandwidths], np.full(len(bandwidths), np.inf)
+        if usable := [k for k, window in enumerate(windows) if covers(window)]:
+            found[usable] = loss.scores(problem.sample, [windows[k] for k in usable], rtol)
+        return found
+
+    return Search(Criterion("cv", scores), space, len(problem.sample), _flat_from(problem, summary))
+
+
+def _coverage(problem: Problem) -> Callable[[Window], bool]:
+    """Return the test that a window leaves few rows alone in it. One that leaves many would predict nothing."""
+    if not problem.kernel.compact:
+        return lambda window: True
+    plain, xp = problem.sample.plain, problem.sample.xp
+    probe = plain.take(xp.asarray(probe_rows(len(plain), COVERAGE_PROBE))).points
+    allowed = max(MOST_ALONE * len(probe), 1)
+    passed: list[np.ndarray] = []
+
+    def covers(window: Window) -> bool:
+        h = window.bandwidth
+        if h.ndim == 1 and any((h >= narrower).all() for narrower in passed):
+            return True
+        totals = problem.sample.sums(Queries(probe.coordinates), window, COVERAGE_RTOL).log_total(xp)
+        enough = int((xp.exp(totals) <= probe.amounts(0) * (1 + 10 * COVERAGE_RTOL)).sum()) <= allowed
+        if enough and h.ndim == 1:
+            passed.append(h)
+        return enough
+
+    return covers
 
 
 def _cross_validated(problem: Problem, summary: Summary, loss: Loss) -> Selection:
@@ -98,7 +126,10 @@ def _cross_validated(problem: Problem, summary: Summary, loss: Loss) -> Selectio
     on_step = space.on_floor(optima[0]) & (space.floors == summary.steps)
     if not on_step.any():
         return selection
-    reason = f"the criterion is least at the rounding step of {list_columns(problem, on_step)}, which is used"
+    reason = (
+        f"the criterion still falls at the rounding step of {list_columns(problem, on_step)}, so that step is used. "
+        "If the values are exact and not rounded, give a narrower bandwidth as a number"
+    )
     return replace(selection, fallback=reason)
 
 
@@ -115,50 +146,3 @@ def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
     whole = rows.effective_size * problem.sample.effective_size / summary.sample.effective_size
     factor = shrinkage(part.sample.effective_size, whole, dimension)
     return carried_over(selection, np.where(active, factor, 1.0), _floors(problem, summary), len(part.sample))
-
-
-def _plugin(problem: Problem, summary: Summary, loss: SquaredError) -> Selection:
-    """Iterate ``h^(d+4) = d R(K) S / (n B)`` on standardised columns, from the best bandwidth of a coarse scan.
-
-    That h minimises the error weighted by the squared density g² of X. ``S = ∫ σ² g`` is the mean squared
-    leave-one-out residual, and ``B = ∫ (g ∂r/∂p / p)²`` comes from the change of the fit with a wider pilot p.
-    """
-    gaussian, sample = problem.with_gaussian(), problem.sample
-    n, d, rtol = sample.effective_size, problem.columns, search_rtol(problem)
-    unit = shaped(problem, summary.inner.deviations, summary.inner)
-    widths, floors = column_widths(unit), _floors(problem, summary)
-    highest = min(4.0, (gaussian.widest / widths).max())
-    lowest = max(1e-3 * normal_factor(n, d), (floors / widths).min())
-    ones = np.ones(1)
-    line = Space("scalar", normal_factor(n, d) * ones, lowest * ones, highest * ones)
-
-    def noise(sizes: list[float]) -> np.ndarray:
-        return loss.scores(sample, [gaussian.window(scale_bandwidth(unit, size)) for size in sizes], rtol)
-
-    with progress(8) as advance:
-        search = Search(Criterion("cv", lambda tried: noise([h[0] for h in tried])), line, len(sample))
-        size = float(line.bandwidth(search.scan()[0])[0])
-        for _ in range(MOST_ITERATIONS):
-            advance()
-            pilot = size * n ** (2 / ((d + 4) * (d + 6)))
-            variance = math.log(max(d * noise([size])[0] / n, 1e-300)) - d / 2 * math.log(4 * math.pi)
-            proposed = (variance - _log_bias(gaussian, loss, unit, pilot, rtol)) / (d + 4) - math.log(size)
-            before, size = (
-                size,
-                float(np.clip(size * math.exp(np.clip(proposed, -0.5, 0.5)), lowest, max(lowest, highest))),
-            )
-            if abs(math.log(size / before)) < SETTLED:
-                break
-    return Selection.by_rule(capped(problem, scale_bandwidth(unit, size * problem.kernel_width), floors), "plugin")
-
-
-def _log_bias(problem: Problem, loss: SquaredError, unit: np.ndarray, pilot: float, rtol: float) -> float:
-    """Return ``log B`` in coordinates where the bandwidth ``unit`` has size one."""
-    sample, rows, xp = problem.sample, problem.sample.plain, problem.sample.xp
-    windows = [problem.window(scale_bandwidth(unit, pilot * (1 + side * PILOT_SPACING))) for side in (-1, 1)]
-    (narrow_sums, narrow), (wide_sums, wide) = (loss.fitted(sample, rows.own_queries(False), w, rtol) for w in windows)
-    changes = sum((float(scale) * (wide[c] - narrow[c])) ** 2 for c, scale in enumerate(loss.scales)) / len(loss.scales)
-    heights = xp.exp((narrow_sums.log_total(xp) + wide_sums.log_total(xp)) / 2) / sample.total_weight
-    mean = float((heights * changes * rows.points.amounts(0)).sum()) / rows.total_weight
-    volume = log_volume(problem.window(np.full(len(unit), pilot)))
-    return math.log(max(mean, 1e-300)) - volume - 2 * math.log(2 * PILOT_SPACING * pilot**2)

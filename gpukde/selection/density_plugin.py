@@ -15,12 +15,12 @@ from gpukde.bandwidth import Window, column_widths, scale_bandwidth
 from gpukde.kernels import GAUSSIAN
 from gpukde.progress import progress
 from gpukde.selection.budget import search_rtol
+from gpukde.selection.limits import NARROWEST
 from gpukde.selection.problem import Problem
 from gpukde.selection.rules import normal_factor, shaped
 from gpukde.selection.space import Space
 from gpukde.selection.summary import Summary
 
-NARROWEST = 1e-3
 MOST_ITERATED_COLUMNS = 3
 MOST_SHAPE_PARAMETERS = 10
 # Third differences lose more digits than a search does.

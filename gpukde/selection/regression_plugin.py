@@ -1,0 +1,68 @@
+"""The regression plug-in: the bandwidth of least error weighted by the squared density of X."""
+
+import math
+
+import numpy as np
+
+from gpukde.bandwidth import column_widths, scale_bandwidth
+from gpukde.progress import progress
+from gpukde.selection.budget import search_rtol
+from gpukde.selection.criteria import SquaredError, log_volume
+from gpukde.selection.limits import NARROWEST, capped
+from gpukde.selection.problem import Problem, Selection
+from gpukde.selection.rules import normal_factor, shaped
+from gpukde.selection.search import Criterion, Search
+from gpukde.selection.space import Space
+from gpukde.selection.summary import Summary
+
+WIDEST_DEVIATIONS = 4.0
+MOST_ITERATIONS = 30
+SETTLED = 0.005
+PILOT_SPACING = 0.05
+
+
+def regression_plugin(problem: Problem, summary: Summary, loss: SquaredError, floors: np.ndarray) -> Selection:
+    """Iterate ``h^(d+4) = d R(K) S / (n B)`` on standardised columns, from the best bandwidth of a coarse scan.
+
+    With g the density of X, ``S = ∫ σ² g`` is the mean squared leave-one-out residual. By the heat equation,
+    ``B = ∫ (g ∂r/∂p / p)²`` comes from how the fit r changes with a pilot bandwidth p, which must be wider than h.
+    """
+    gaussian, sample = problem.with_gaussian(), problem.sample
+    n, d, rtol = sample.effective_size, problem.columns, search_rtol(problem)
+    unit = shaped(problem, summary.inner.deviations, summary.inner)
+    widths = column_widths(unit)
+    highest = min(WIDEST_DEVIATIONS, (gaussian.widest / widths).max())
+    lowest = max(NARROWEST * normal_factor(n, d), (floors / widths).min())
+    ones = np.ones(1)
+    line = Space("scalar", normal_factor(n, d) * ones, lowest * ones, highest * ones)
+
+    def noise(sizes: list[float]) -> np.ndarray:
+        return loss.scores(sample, [gaussian.window(scale_bandwidth(unit, size)) for size in sizes], rtol)
+
+    with progress(8) as advance:
+        search = Search(Criterion("cv", lambda tried: noise([h[0] for h in tried])), line, len(sample))
+        size = float(line.bandwidth(search.scan()[0])[0])
+        for _ in range(MOST_ITERATIONS):
+            advance()
+            pilot = size * n ** (2 / ((d + 4) * (d + 6)))
+            variance = math.log(max(d * noise([size])[0] / n, 1e-300)) - d / 2 * math.log(4 * math.pi)
+            proposed = (variance - _log_bias(gaussian, loss, unit, pilot, rtol)) / (d + 4) - math.log(size)
+            before, size = (
+                size,
+                float(np.clip(size * math.exp(np.clip(proposed, -0.5, 0.5)), lowest, max(lowest, highest))),
+            )
+            if abs(math.log(size / before)) < SETTLED:
+                break
+    return Selection.by_rule(capped(problem, scale_bandwidth(unit, size * problem.kernel_width), floors), "plugin")
+
+
+def _log_bias(problem: Problem, loss: SquaredError, unit: np.ndarray, pilot: float, rtol: float) -> float:
+    """Return ``log B`` in coordinates where the bandwidth ``unit`` has size one."""
+    sample, rows, xp = problem.sample, problem.sample.plain, problem.sample.xp
+    windows = [problem.window(scale_bandwidth(unit, pilot * (1 + side * PILOT_SPACING))) for side in (-1, 1)]
+    (narrow_sums, narrow), (wide_sums, wide) = (loss.fitted(sample, rows.own_queries(False), w, rtol) for w in windows)
+    changes = sum((float(scale) * (wide[c] - narrow[c])) ** 2 for c, scale in enumerate(loss.scales)) / len(loss.scales)
+    heights = xp.exp((narrow_sums.log_total(xp) + wide_sums.log_total(xp)) / 2) / sample.total_weight
+    mean = float((heights * changes * rows.points.amounts(0)).sum()) / rows.total_weight
+    volume = log_volume(problem.window(np.full(len(unit), pilot)))
+    return math.log(mean) - volume - 2 * math.log(2 * PILOT_SPACING * pilot**2) if mean > 0 else -math.inf
