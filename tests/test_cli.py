@@ -136,6 +136,7 @@ def test_dates_take_a_bandwidth_in_time_and_give_a_density_per_day(run):
     assert done.table["day"] == ["2024-02-28", "2024-02-29", "2024-03-01"]
     assert_allclose(done.numbers("density"), np.exp(oracle.log_density([1, 2, 3], days, 3)), 1e-5)
     assert re.search("bandwidth: +3d\n", done.err) and "density per day" in Path("calls.svg").read_text()
+    assert "outside the bounds" in run("density calls.csv -x day --bounds 2024-02-28..").err
     assert "needs a unit of time" in run("density calls.csv -x day --bandwidth 3").err
 
 
@@ -229,6 +230,7 @@ def test_a_failed_write_leaves_the_old_files_alone(run, wells, monkeypatch):
         (f"{WELLS} --quantile 0.5 --degree 1", "--degree has no meaning with --quantile"),
         (f"{WELLS} --n-neighbors 3 --band 0.9", "--band has no meaning with --n-neighbors"),
         (f"{WELLS} --band 95", "between 0 and 1"),
+        (f"{WELLS} --metric pca:1", "--at FILE"),
         (f"{WELLS} --simultaneous", "--band"),
         (f"{WELLS} --out a.xlsx", r"\.parquet"),
         (f"{WELLS} --out no/a.csv", "no folder"),

@@ -128,9 +128,11 @@ def test_missing_values_are_nan_and_empty_rows_keep_a_place_only_if_asked(read):
         ("x;y\n" + "1;1\n" * 3000 + "1.234;1\n2,5;1\n", {}, [1] * 3000 + [1234, 2.5]),
         ("weight, kg;x\n1,5;2,5\n", {}, [2.5]),
         ("x,y\n1,1\n2,2\n3,3\n", {}, [1, 2, 3]),
+        ("x\ty\n1.234,5\t1\n1'000\t1\n", {}, [1234.5, 1000]),
+        ("x,y\n−1.234,1\n1 000,1\n", {}, [-1.234, 1000]),
         ("x,X\n1,2\n", {}, [1]),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_numbers_have_their_values(read, text, forms, expected):
     assert read(text, **forms)[0].values.tolist() == expected
@@ -186,6 +188,8 @@ def test_labels_sort_by_value_if_numbers_and_can_be_taken_exactly(read):
         ("x,y\n1,a\ninf,a\n", "line 3.*not a finite number"),
         ("x,y\n2024_01,a\n", "line 2.*not a finite number"),
         ("x;y\n1,5;a\n2.5;a\n", "line 3.*with a decimal comma"),
+        ('x,y\n1.234,a\n"2,5",a\n', "line 2.*--decimal"),
+        ("x;y\n1,234;a\n2.5;a\n", "line 2.*--decimal"),
         ("x;y\n1.234;a\n", "line 2.*--decimal"),
         ('x,y\n7,a\n"1,234",a\n', "line 3.*--decimal"),
         ("x,y\n01/01/2024,a\n01/02/2024,a\n", "line 3.*day or the month first.*--date-format"),
@@ -205,7 +209,7 @@ def test_labels_sort_by_value_if_numbers_and_can_be_taken_exactly(read):
         ("x,y\n1,\xe9\n".encode("cp1252"), "not UTF-8"),
         (("x,y\n" + "1,a\n" * 30000 + "1,\xe9\n").encode("cp1252"), "not UTF-8"),
     ],
-    ids=range(23),
+    ids=range(25),
 )
 def test_a_doubtful_file_is_refused_with_its_cause(read, text, message):
     with pytest.raises(ValueError, match=message):

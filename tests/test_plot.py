@@ -106,6 +106,11 @@ def test_each_quantile_has_a_named_curve(ax, rng, model):
     assert legend(ax) == ["height, 10% quantile", "height, median"]
 
 
+def test_a_bandwidth_by_neighbours_has_a_band_too(ax, rng):
+    plot.fit(gpukde.KernelRegression(gpukde.Nearest(9)).fit(*rng.uniform(size=(2, 50))), ax, grid=10, simultaneous=True)
+    assert legend(ax) == ["estimate", "95% simultaneous band"]
+
+
 def test_many_rows_are_shades_and_an_outlier_does_not_set_the_view(ax, rng):
     x, y = rng.uniform(size=(2, 50_000))
     y[7] = 100

@@ -14,7 +14,7 @@ Kind = Literal["number", "date", "clock"]
 
 MISSING_LABELS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null")
 MISSING = (*MISSING_LABELS, "nat", "none", "-", "–", ".", "?", "\\n")
-SPACES = " \t\r\n\xa0\u202f\u2009"
+GROUPING = "'’ \xa0\u202f\u2009"
 
 TIME = r"\d\d?:\d\d(:\d\d(\.\d+)?)?"
 ZONE = r" ?(Z|UTC|[+-]\d\d(:?\d\d)?)"
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
 
 
 def is_missing(text: str) -> bool:
-    return text.strip(SPACES).lower() in MISSING
+    return text.strip().lower() in MISSING
 
 
 def typed_reading(cell: str, sql_type: str) -> Reading | None:
@@ -57,30 +57,35 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
 
 
 def possible_marks(text: str) -> list[str]:
-    plain = text.strip(SPACES).replace("−", "-")
+    plain = text.strip().replace("−", "-")
     return [mark for mark in ".," if re.fullmatch(_number_pattern(mark), plain)]
 
 
-def number_reading(cell: str, mark: str | None, doubt_points: bool) -> Reading:
-    """Return the reading under a decimal mark. With none known, ``1,234`` is unreadable, and ``1.234`` if in doubt."""
-    text = f"replace(trim({cell}), '−', '-')"
+def number_reading(cell: str, mark: str | None, usual: str) -> Reading:
+    """Return the reading under the decimal mark that cells have shown, if any. ``usual`` is the separator's own.
+
+    ``1.234`` is a thousand only where the mark is the usual one, so that a stray cell cannot scale all the others.
+    """
+    point = (mark or ".") == "."
+    other, text = "," if point else ".", f"replace(trim({cell}), '−', '-')"
+    # DuckDB's cast takes underscores, and every point for a decimal one.
+    barred = "_" if point and (mark or usual) == "." else "_."
+    plain = " AND ".join(f"NOT contains({cell}, '{character}')" for character in barred)
+    quick = _cast(cell if point else f"replace({cell}, ',', '.')")
+    fits = f"regexp_full_match({text}, {literal(_number_pattern(mark or '.'))})"
     if mark is None:
-        barred = "_." if doubt_points else "_"
-        pattern, digits = r"[+-]?[\d \xa0\x{202f}]+" if doubt_points else _number_pattern(".", False), text
-    else:
-        barred, pattern = "_" if mark == "." else "_.", _number_pattern(mark)
-        digits = f"replace({text}, '{',' if mark == '.' else '.'}', '')"
-    digits = f"replace(regexp_replace({digits}, {literal(f'[{SPACES}’' + chr(39) + ']')}, '', 'g'), ',', '.')"
-    bare = f"replace({cell}, ',', '.')" if mark == "," else cell
-    quick = f"CASE WHEN {' AND '.join(f'NOT contains({cell}, {literal(c)})' for c in barred)} THEN {_cast(bare)} END"
-    slow = f"CASE WHEN regexp_full_match({text}, {literal(pattern)}) THEN {_cast(digits)} END"
-    expected = "a finite number" + (" with a decimal comma, as others in the file are" if mark == "," else "")
-    return Reading("number", _or_missing(cell, f"{quick}, {slow}"), expected)
+        fits += f" AND NOT regexp_matches({cell}, '[,{'.' if usual == ',' else ''}]')"
+    elif mark != usual:
+        fits += rf" AND NOT regexp_full_match({text}, '[+-]?\d+\{other}\d+')"
+    digits = f"replace(regexp_replace({text}, {literal(f'[{other}{GROUPING}]')}, '', 'g'), ',', '.')"
+    attempts = f"CASE WHEN {plain} THEN {quick} END, CASE WHEN {fits} THEN {_cast(digits)} END"
+    expected = "a finite number" + ("" if point else " with a decimal comma, as others in the file are")
+    return Reading("number", _or_missing(cell, attempts), expected)
 
 
 def time_readings(cell: str, example: str) -> list[Reading]:
     """Return the ways to read a column of times like ``example``: none if it is no time, two for 01/02/2024."""
-    text, example = f"trim({cell})", example.strip(SPACES)
+    text, example = f"trim({cell})", example.strip()
 
     def reading(kind: Kind, time: str, expected: str) -> Reading:
         return Reading(kind, _or_missing(cell, f"epoch_us({time})::DOUBLE"), expected)
@@ -114,10 +119,9 @@ def format_reading(cell: str, date_format: str) -> Reading:
     return Reading("date", sql, f"a date of the form {date_format}")
 
 
-def _number_pattern(mark: str, other_mark_groups: bool = True) -> str:
+def _number_pattern(mark: str) -> str:
     """Thousands are set apart by spaces, apostrophes or the mark that is not the decimal one."""
-    other = (".", ",")[mark == "."] if other_mark_groups else ""
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{other}'’ \xa0{chr(0x202F)}{chr(0x2009)}]\d{{3}})+)"
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{',' if mark == '.' else '.'}{GROUPING}]\d{{3}})+)"
     return rf"[+-]?({whole}(\{mark}\d*)?|\{mark}\d+)([eE][+-]?\d+)?"
 
 

@@ -88,7 +88,9 @@ def find_layout(path: Path, wanted: Sequence[str]) -> Layout:
         except csv.Error:
             continue
         if _word_count(cells) or cells == [str(k) for k in range(len(cells))]:
-            plain = not (mixed_ends or reader.line_num > 1 or any('"' in line for line in lines[:above]))
+            plain = not (
+                mixed_ends or reader.line_num > 1 or any('"' in line or line == "\n" for line in lines[:above])
+            )
             layouts.append(Layout(path, separator, cells, above + reader.line_num, plain))
     if not layouts:
         raise ValueError(f"{path} has no header. Add a first line that names the columns.")

@@ -137,7 +137,8 @@ class _Reader:
             if ways:
                 return ways
         # Where semicolons separate cells, points usually separate thousands.
-        return [cells.number_reading(cell, mark, doubt_points=self.source.separator == ";")]
+        usual = self.forms.decimal or ("," if self.source.separator == ";" else ".")
+        return [cells.number_reading(cell, mark, usual)]
 
     def _reads_example(self, reading: Reading, wanted: _Wanted) -> bool:
         query = f"SELECT isfinite({reading.sql}) FROM (SELECT ? AS {wanted.cell})"
@@ -173,7 +174,7 @@ class _Reader:
 
     def _unreadable(self, wanted: _Wanted, row: int, text: str, reading: Reading) -> str:
         start = f"{self._place(wanted, row)}: {text[:60]!r}"
-        if reading.kind == "number" and not self._mark() and len(cells.possible_marks(text)) == 2:
+        if reading.kind == "number" and len(cells.possible_marks(text)) == 2:
             return f"{start} may have a decimal mark or a thousands mark. Pass --decimal point or --decimal comma."
         if wanted.role == "x" and re.match(r"\s*\w+([-/. ])\w+,?\1\d", text) and text == wanted.examples[0]:
             return f"{start} is not {reading.expected}. If it is a date, give its form, as in --date-format %d/%m/%y."

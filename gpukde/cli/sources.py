@@ -88,8 +88,9 @@ class TextSource(Source):
 
     def _table(self, path: Path, skipped: int) -> str:
         columns = ", ".join(f"c{k}: 'VARCHAR'" for k in range(len(self.layout.header)))
+        file = local_file(path, self.tidy.parent)
         return (
-            f"read_csv({local_file(path, self.tidy.parent)}, columns = {{{columns}}}, delim = {literal(self.separator)}, "
+            f"read_csv({file}, columns = {{{columns}}}, delim = {literal(self.separator)}, "
             f"skip = {skipped}, compression = '{'gzip' if is_gzipped(path) else 'none'}', quote = '\"', "
             "escape = '\"', header = false, auto_detect = false, strict_mode = true, hive_partitioning = false)"
         )

@@ -15,7 +15,6 @@ from gpukde.plot.drawing import CURVE_NODES, DATA_COLOUR, DATA_SHADES, MOST_DOTS
 from gpukde.plot.models import (
     check_model,
     column_names,
-    has_fixed_bandwidth,
     on_host,
     quietly,
     remoteness,
@@ -42,7 +41,7 @@ def fit(
     """Draw a `KernelRegression`, `KernelQuantileRegression` or `KNeighborsRegressor`.
 
     One column gives a curve for each response and quantile over the data: dots, or shades of grey for many rows.
-    A `KernelRegression` with a fixed bandwidth has its confidence band at ``level``; None leaves it out. Two columns
+    A `KernelRegression` has its confidence band at ``level``; None leaves it out. Two columns
     give a map with contours, faded far from the data. ``response`` picks one of several curves or maps by its
     place in a row of ``predict``. ``grid`` is as for ``predict_grid``. ``style`` goes to Matplotlib's ``plot`` or
     ``pcolormesh``.
@@ -65,7 +64,7 @@ def fit(
         drawing.label(ax, *columns[:2])
         return ax
 
-    banded = level is not None and hasattr(model, "confidence_band") and has_fixed_bandwidth(model)
+    banded = level is not None and hasattr(model, "confidence_band")
     entries: list[tuple[Artist, str]] = []
     for k in chosen:
         [line] = ax.plot(axes[0], values[:, k], **{"linewidth": 1.8, "zorder": 3, **style})

@@ -80,13 +80,9 @@ def classes_of(model: Any, rows: Rows) -> np.ndarray:
     return rows.values.argmax(axis=0)
 
 
-def has_fixed_bandwidth(model: Any) -> bool:
-    return isinstance(getattr(model, "bandwidth_", None), np.ndarray)
-
-
 def remoteness(model: Any, axes: Sequence[np.ndarray]) -> np.ndarray | None:
     """Return 0 at nodes whose windows weigh as much as half a row, rising to 1 far from the data; None if unknown."""
-    if not has_fixed_bandwidth(model):
+    if not isinstance(getattr(model, "bandwidth_", None), np.ndarray):
         return None
     sample = model._sample
     near = math.log(0.5 * sample.total_weight / len(sample))
