@@ -56,13 +56,13 @@ def map_to_grid(X, nodes, backend):
 
 def gpu_row(n=10**9):
     pool = get_backend("cuda").xp.get_default_memory_pool()
-    # Compile the kernels first, at the same ratio of bandwidth to spacing.
-    gpukde.KernelDensity(0.1, backend="cuda").fit(np.random.default_rng(0).normal(size=(10**6, 2))).pdf_grid(1024)
     with tempfile.TemporaryDirectory() as folder:
         X, limit = normal_map(folder, n, "cuda"), pool.get_limit()
         pool.free_all_blocks()
         pool.set_limit(POOL_BYTES)
         try:
+            # This compiles the kernels.
+            map_to_grid(X[: n // 30], 4096, "cuda")
             fitting, seconds, grid, h = map_to_grid(X, 4096, "cuda")
         finally:
             pool.set_limit(limit)

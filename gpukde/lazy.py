@@ -23,7 +23,6 @@ from gpukde.bandwidth import Window
 from gpukde.distributed import held, in_blocks, read_array, row_blocks, stacked
 from gpukde.sums import Sample, Summable
 from gpukde.sums.chunked.sample import Chunked
-from gpukde.sums.chunked.source import Stream
 
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 """A method's name, and its arguments after X."""
@@ -65,7 +64,7 @@ def lazy_rows(model: Any, name: str, X: Any, arguments: tuple[Any, ...], options
     sizes = row_blocks(X, model.n_features_in_ + model._sums_per_query)
     blocks = in_blocks(X, sizes).to_delayed().ravel()
     sent, shared = _send(model), held(call)
-    if isinstance(rows, Chunked) and rows.source.is_lazy:
+    if _is_on_dask(rows):
         source = rows.source
         _, *request = _question(rows.backend, _without_rows(model), call, empty)
         asked = [source.call(_asked, sent, shared, block) for block in blocks]
@@ -93,8 +92,11 @@ def lazy_own_rows(model: Any, name: str, pairs: Iterable[Delayed]) -> Any:
 
 def _send(model: Any) -> Delayed:
     """Return the model as it is now, for the workers' own backends. Rows on Dask go along only if it may need them."""
-    rows = model._sample
-    model = _without_rows(model) if isinstance(rows, Chunked) and rows.source.is_lazy else copy.copy(model)
+    if _is_on_dask(model._sample):
+        model = _without_rows(model)
+    else:
+        model = copy.copy(model)
+        model._sample = model._sample.whole("A model that is fitted off Dask and given Dask queries")
     # Blocks have no column names, and the caller has been warned of that once.
     vars(model).pop("feature_names_in_", None)
     file = io.BytesIO()
@@ -115,11 +117,6 @@ class _ForWorkers(cloudpickle.Pickler):
         self.setting = setting
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Stream):
-            raise ValueError(
-                "This model streams its rows from this machine, so its queries cannot be a Dask array. "
-                "Fit it on a Dask array too, or pass the queries as a memory map."
-            )
         if type(value) is Sample:
             restore, (_, *arrays) = value.__reduce__()
             return _restored, (restore, self.setting, *arrays)
@@ -128,6 +125,10 @@ class _ForWorkers(cloudpickle.Pickler):
 
 def _restored(restore: Any, setting: str, *arrays: Any) -> Sample:
     return restore(get_backend(setting).name, *arrays)
+
+
+def _is_on_dask(rows: Summable) -> bool:
+    return isinstance(rows, Chunked) and rows.source.is_lazy
 
 
 def _without_rows(model: Any) -> Any:

@@ -152,10 +152,6 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, Supe
         return self._linear
 
     @property
-    def _sums_again(self) -> bool:
-        return self._linear
-
-    @property
     def _loss(self) -> Loss:
         return (PlaneError if self._linear else SquaredError)(self._responses.scale)
 

@@ -102,7 +102,7 @@ def _chunked(source: Source, survey: Survey, responses: Responses | None) -> Chu
     xp, (coordinates, weights, y) = source.backend.xp, source.tables
     equal, d = survey.least == survey.heaviest, coordinates.shape[1]
     reading = Reading(None if equal else survey.heaviest, *(responses[:2] if responses else ()))
-    share = reading.rows(xp, Rows.joined(xp, survey.share)).sample(source.backend)
+    share = reading.rows(xp, Rows.joined(xp, [rows.moved(xp.asarray) for rows in survey.share])).sample(source.backend)
     outline = Outline(
         count=survey.kept,
         total_weight=survey.total,
@@ -175,7 +175,8 @@ def _survey(chunk: Chunk, columns: Sequence[Sequence[str] | None], rate: float) 
     if rows.weights is not None:
         weights = rows.weights / heaviest
         total, squares = float(weights.sum()), float(weights @ weights)  # type: ignore[assignment]
-    share = tasks.spaced_rows(chunk, rate)
+    # Small arrays that stayed on a GPU would each pin a large block of its pool.
+    share = tuple(part.moved(backend.to_host) for part in tasks.spaced_rows(chunk, rate))
     return Survey(None, count, low, high, least, lightest, heaviest, float(total), squares, share, backend.name)
 
 

@@ -13,6 +13,7 @@ from gpukde import KernelDensity, KernelRegression
 from tests import oracle
 from tests.chunks import prefer_lattice
 
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
 
@@ -97,7 +98,25 @@ def test_regression_on_persisted_arrays_matches_one_process(client, data, monkey
         assert_close(np.asarray(actual), wanted)
 
 
-@pytest.mark.parametrize("selector", ["scott", "auto", "cv"])
+@pytest.mark.parametrize("lattice", [False, True])
+def test_tasks_take_their_arrays_to_the_backend_and_back(backend, data, monkeypatch, lattice):
+    (X, y, weights), axes = data, [[-9, 0], [0, 1]]
+    single = KernelRegression(0.5, backend="numpy").fit(*data)
+    expected = single.predict(X * 2), single.loo_predict(), single.predict_grid(axes).values, single.cv_scores([0.5])
+    monkeypatch.setattr(gpukde.sums.sample, "DIRECT_PAIRS", 0)
+    if lattice:
+        use_lattice(monkeypatch)
+    with dask.config.set(scheduler="synchronous"):
+        model = KernelRegression(0.5, backend=backend).fit(da.from_array(X, (150, 2)), y, weights)
+        lazy = model.predict(da.from_array(X * 2, (200, 2))), model.loo_predict()
+        found = *dask.compute(*lazy), model.predict_grid(axes).values, model.cv_scores([0.5])
+
+    assert model.backend_ == backend
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize("selector", ["scott", "plugin", "cv"])
 def test_selectors_match_one_process(client, data, selector):
     make = partial(KernelRegression if selector == "cv" else KernelDensity, selector, backend="numpy")
     x, y = data[0][:, 0], data[1][:, 0]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +33,9 @@ class Rows(NamedTuple):
         weights = None if self.weights is None else self.weights[index]
         values = None if self.values is None else xp.ascontiguousarray(self.values[:, index])
         return Rows(self.coordinates.take(index, axis=0), weights, values, self.numbers[index])
+
+    def moved(self, move: Callable[[Array], Array]) -> "Rows":
+        return Rows._make(None if array is None else move(array) for array in self)
 
     def sample(self, backend: Backend) -> Sample:
         return Sample(backend, self.coordinates, self.weights, self.values)
