@@ -34,6 +34,8 @@ def command_rows(backend):
     connection.register("made", {"lon": lon, "lat": lat})
     table = connection.sql("SELECT lon::DECIMAL(9, 6)::DOUBLE AS lon, lat::DECIMAL(9, 6)::DOUBLE AS lat FROM made")
 
+    budget = 1 if backend == "cuda" else 8
+
     def parts(read, path):
         X = np.column_stack(list(read(path).fetchnumpy().values()))
         return KernelDensity(BANDWIDTH, backend=backend).fit(X).pdf_grid(NODES).values
@@ -50,8 +52,8 @@ def command_rows(backend):
         ]:
             path, out = str(Path(folder, f"trips.{name.lower()}")), str(Path(folder, "density.npz"))
             write(path)
-            peer_seconds, expected = timed(partial(parts, read, path), backend, budget=1)
-            seconds, _ = timed(partial(command, path, out), backend, budget=1)
+            peer_seconds, expected = timed(partial(parts, read, path), backend, budget=budget)
+            seconds, _ = timed(partial(command, path, out), backend, budget=budget)
             with np.load(out) as arrays:
                 error = np.max(abs(arrays["density"] - expected) / np.maximum(expected, 1e-300))
             assert error < 2e-5

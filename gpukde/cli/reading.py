@@ -1,8 +1,10 @@
 """The named columns of a file as arrays, with nothing guessed that the file leaves open."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -36,6 +38,12 @@ class Column:
     classes: Sequence[str] | None = None
     role: Role = "x"
 
+    @cached_property
+    def total(self) -> float:
+        """NaN if a value is missing, which spares a whole column further passes."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return float(self.values.sum())
+
     def take(self, rows: np.ndarray | slice) -> "Column":
         return replace(self, values=self.values[rows])
 
@@ -62,7 +70,7 @@ def read_columns(
         wanted = [_Wanted(*found, role) for name, role in names for found in locate(name, source.header, path)]
         _refuse_repeats(wanted)
         columns = _Reader(source, wanted, forms).read()
-        if np.isnan(columns[0].values).any() and all_missing(columns).any():
+        if np.isnan(columns[0].total) and _all_missing(columns).any():
             empty = source.empty_rows()
             if empty is not None:
                 kept = np.logical_or.accumulate(~empty[::-1])[::-1] if keep_places else ~empty
@@ -72,12 +80,16 @@ def read_columns(
         return columns
 
 
-def all_missing(columns: Sequence[Column]) -> np.ndarray:
+def _all_missing(columns: Sequence[Column]) -> np.ndarray:
     return np.logical_and.reduce([np.isnan(column.values) for column in columns])
 
 
 def complete_rows(columns: Sequence[Column]) -> np.ndarray:
-    return ~np.logical_or.reduce([np.isnan(column.values) for column in columns])
+    complete = np.ones(len(columns[0].values), dtype=bool)
+    for column in columns:
+        if np.isnan(column.total):
+            complete &= ~np.isnan(column.values)
+    return complete
 
 
 class _Reader:
@@ -201,6 +213,5 @@ def _ends_in_its_sum(column: Column) -> bool:
     values = column.values
     if column.kind != "number" or column.classes is not None or len(values) < 3 or not abs(values[-1]) > 0:
         return False
-    with np.errstate(over="ignore", invalid="ignore"):
-        total = values[:-1].sum()
-        return bool(np.isclose(np.nansum(values[:-1]) if np.isnan(total) else total, values[-1], rtol=0.01, atol=0))
+    total = np.nansum(values) if np.isnan(column.total) else column.total
+    return math.isclose(total / 2, values[-1], rel_tol=0.005)
