@@ -15,6 +15,7 @@ from gpukde.progress import progress
 from gpukde.selection.criteria import others_weight
 from gpukde.sums import Array, Queries, Sample, Summable
 from gpukde.sums.adaptive import with_radii
+from gpukde.sums.summable import weighted_totals
 
 BIAS_KEPT = 0.15
 """A band's narrower window leaves this share of the fit's ratio of bias to standard error."""
@@ -45,6 +46,7 @@ class Noise:
             residuals = xp.where(xp.isnan(residuals), _from_the_others_mean(xp, rows), residuals)
         self.scales = np.array([float(xp.abs(column).max()) for column in residuals])
         residuals /= xp.asarray(np.where(self.scales > 0, self.scales, 1.0))[:, None]
+        self.mean_squares = weighted_totals(list(residuals * residuals), rows) / rows.total_weight
         self.residuals = _reweighted(sample, rows.weights, residuals)
         self.squares = [
             _reweighted(sample, xp.maximum((column * rows.amounts(0)) ** 2, 1e-300), None) for column in residuals
@@ -94,8 +96,11 @@ def confidence_band(
     normal = xp.full((fit.columns, 1), float(ndtri(0.5 + level / 2)))
     if rng is not None and len(queries):
         normal = xp.maximum(normal, _critical_values(narrow, noise, places, errors, level, rng)[:, None])
-    # An error rests on about 1 / Σℓ² residuals.
-    half = _student(xp, normal, xp.maximum(found[-1] ** -2, LEAST_FREEDOM)) * errors * xp.asarray(noise.scales)[:, None]
+    # An error rests on about 1 / Σℓ² residuals. One or two can be small by chance, so the overall noise then counts.
+    shares = found[-1] ** 2
+    shortfall = xp.maximum(shares * xp.asarray(noise.mean_squares)[:, None] - errors**2, 0)
+    errors = xp.sqrt(errors**2 + xp.minimum(shares, 1) ** 2 * shortfall) * xp.asarray(noise.scales)[:, None]
+    half = _student(xp, normal, xp.maximum(1 / shares, LEAST_FREEDOM)) * errors
     lower, upper = xp.minimum(centres - half, estimates), xp.maximum(centres + half, estimates)
     if window.profile.compact:
         # The narrow window can be empty where the fit's is not. The data then set no limit.

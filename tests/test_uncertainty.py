@@ -94,6 +94,15 @@ def test_a_band_sets_no_limit_where_rows_are_too_few(backend):
 
 
 @pytest.mark.parametrize("degree", [0, 1])
+def test_lone_rows_that_agree_by_chance_do_not_make_a_band_narrow(backend, rng, degree):
+    x, y = np.append(rng.random(100), [3, 3.05, 3.1]), np.append(rng.normal(size=100), [0.5, 0.5, 0.5])
+    lower, upper = KernelRegression(0.05, degree=degree, backend=backend).fit(x, y).confidence_band([3.05])
+
+    assert lower < 0 < upper
+    assert upper - lower > 2
+
+
+@pytest.mark.parametrize("degree", [0, 1])
 def test_bands_are_nested_and_repeatable(backend, rng, degree):
     x, q = rng.random(60), np.linspace(0, 1, 5)
     model = KernelRegression(0.15, degree=degree, backend=backend).fit(x, np.sin(6 * x) + rng.normal(0, 0.3, 60))
