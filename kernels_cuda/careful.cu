@@ -54,7 +54,7 @@ __global__ __launch_bounds__(32 * SEARCH_WARPS) void careful_sums(const CarefulA
                 top = higher;
                 limit = gaussian_limit(top);
             }
-            if (exponent > -infinity()) weight = a.single ? fast_exp2((float)((exponent - top) * 1.4426950408889634)) : exp(exponent - top);
+            if (exponent > -infinity()) weight = a.single ? halvings((float)((top - exponent) * 1.4426950408889634)) : exp(exponent - top);
         }
         if (!near) continue;
         const double r = !gaussian || MOMENTS ? root<NORM>(folded, window.p) / radius : 0;
@@ -62,8 +62,8 @@ __global__ __launch_bounds__(32 * SEARCH_WARPS) void careful_sums(const CarefulA
         if (!gaussian) {
             weight = searcher.sample_weight(j) * searcher.compact_weight(r);
             if (MOMENTS && window.outer && r < 1) {
-                const double lesser = compact_profile(window.inner == 2 ? r * r : r, window.inner, window.outer - 1, window.table);
-                descent = searcher.sample_weight(j) * window.outer * lesser * (window.inner == 2 ? 2 * r : 1);
+                const double one_less = compact_profile(window.inner == 2 ? r * r : r, window.inner, window.outer - 1, window.table);
+                descent = searcher.sample_weight(j) * window.outer * one_less * (window.inner == 2 ? 2 * r : 1);
             }
         }
         const double per_radius = MOMENTS ? 1 / radius : 0;

@@ -49,13 +49,21 @@ INLINE constexpr float roundoff() { return is_single<Real>() ? 6e-8f : 1.2e-16f;
 INLINE double infinity() { return __longlong_as_double(0x7ff0000000000000LL); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 
-INLINE float power_of_two(float x) { return fast_exp2(x); }
-INLINE double power_of_two(double x) { return exp2(x); }
+// 2^-x.
+INLINE float halvings(float x) { return fast_halvings(x); }
+INLINE double halvings(double x) { return exp2(-x); }
+INLINE double clamped_complement(double x) { return x < 1 ? 1 - x : 0; }
 INLINE float square_root(float x) { return fast_sqrt(x); }
 INLINE double square_root(double x) { return sqrt(x); }
 
+// For doubles a comparison is far cheaper than fmin and fmax, which must look out for NaN.
+INLINE float lesser(float a, float b) { return fminf(a, b); }
+INLINE float greater(float a, float b) { return fmaxf(a, b); }
+INLINE double lesser(double a, double b) { return a < b ? a : b; }
+INLINE double greater(double a, double b) { return a > b ? a : b; }
+
 template <class T>
-INLINE T clamp(T x, T low, T high) { return fmin(fmax(x, low), high); }
+INLINE T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
 
 template <class T, class Combine>
 INLINE T warp_reduce(T x, Combine combine) {
@@ -65,5 +73,5 @@ INLINE T warp_reduce(T x, Combine combine) {
 
 template <class T>
 INLINE T warp_sum(T x) { return warp_reduce(x, [](T a, T b) { return a + b; }); }
-INLINE double warp_min(double x) { return warp_reduce(x, [](double a, double b) { return fmin(a, b); }); }
+INLINE double warp_min(double x) { return warp_reduce(x, [](double a, double b) { return lesser(a, b); }); }
 INLINE double warp_max(double x) { return -warp_min(-x); }

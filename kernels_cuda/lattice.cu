@@ -35,7 +35,7 @@ struct Frame {
     template <int F, class Real>
     INLINE Real window(int node, Real offset) const {
         const Real t = (node - (Real)(F - 1) / 2 - offset) * (Real)decay;
-        return power_of_two(-t * t);
+        return halvings(t * t);
     }
 
     INLINE i64 size() const { return nodes[0] * (D > 1 ? nodes[1 % D] : 1) * (D > 2 ? nodes[2 % D] : 1); }

@@ -1,8 +1,16 @@
 // All the inline PTX. The tests' host harness replaces this one file.
 
-__device__ __forceinline__ float fast_exp2(float x) {
+// 2^-x. Written in one piece, the negation becomes a modifier of the exponential and costs no instruction.
+__device__ __forceinline__ float fast_halvings(float x) {
     float y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    asm("{ .reg .f32 t; neg.f32 t, %1; ex2.approx.ftz.f32 %0, t; }" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// 1 - x, clamped to [0, 1], in one instruction.
+__device__ __forceinline__ float clamped_complement(float x) {
+    float y;
+    asm("sub.sat.ftz.f32 %0, 0f3F800000, %1;" : "=f"(y) : "f"(x));
     return y;
 }
 

@@ -38,17 +38,26 @@ __global__ __launch_bounds__(THREADS) void tensor_pairs(const TensorArgs a) {
     if (WHOLE) load_queries(0);
 
     const Stages stages(a.reduction.padded_points / STAGE_POINTS);
+    // The next chunk of points is fetched into registers while this one is multiplied.
+    uint4 next[STEPS];
+    const auto fetch = [&](i64 chunk) {
+#pragma unroll
+        for (int k = 0; k < STEPS; ++k) next[k] = __ldg(a.x + (chunk * STEPS + k) * THREADS + threadIdx.x);
+    };
+    if (stages.first < stages.stop) fetch(stages.first * chunks);
+
     for (i64 stage = stages.first; stage < stages.stop; ++stage) {
-        float products[8][ROWS][2] = {};
+        float earlier[WHOLE ? 1 : 8][ROWS][2] = {};
         for (int chunk = 0; chunk < chunks; ++chunk) {
             if (!WHOLE) load_queries(chunk);
             __syncthreads();
 #pragma unroll
-            for (int k = 0; k < STEPS; ++k)
-                staged[k][threadIdx.x / 32][lane] = __ldg(a.x + ((stage * chunks + chunk) * STEPS + k) * THREADS + threadIdx.x);
+            for (int k = 0; k < STEPS; ++k) staged[k][threadIdx.x / 32][lane] = next[k];
             __syncthreads();
-#pragma unroll
+            fetch(min(stage * chunks + chunk + 1, stages.stop * chunks - 1));
+#pragma unroll(WHOLE && STEPS > 2 ? 2 : 8)
             for (int u = 0; u < 8; ++u) {
+                auto& products = earlier[WHOLE ? 0 : u];
                 float large[2][4] = {}, small[2][4] = {};
 #pragma unroll
                 for (int k = 0; k < STEPS; ++k) {
@@ -64,14 +73,14 @@ __global__ __launch_bounds__(THREADS) void tensor_pairs(const TensorArgs a) {
 #pragma unroll
                 for (int e = 0; e < 8; ++e) {
                     const float product = STEPS == 1 ? small[e / 4][e % 4] : large[e / 4][e % 4] + small[e / 4][e % 4];
-                    products[u][e / 2][e % 2] = WHOLE ? product : products[u][e / 2][e % 2] + product;
+                    products[e / 2][e % 2] = WHOLE ? product : products[e / 2][e % 2] + product;
                 }
                 if (chunk < chunks - 1) continue;
                 const i64 j = stage * STAGE_POINTS + u * 8 + lane % 4 * 2;
                 const Two<float> x_squares = load_two(a.x_squares + j);
 #pragma unroll
-                for (int e = 0; e < 8; ++e) products[u][e / 2][e % 2] = products[u][e / 2][e % 2] + q_squares[e / 2] + x_squares.of[e % 2];
-                reducer.add(j, products[u]);
+                for (int e = 0; e < 8; ++e) products[e / 2][e % 2] = products[e / 2][e % 2] + q_squares[e / 2] + x_squares.of[e % 2];
+                reducer.add(j, products);
                 if (u % 4 == 3) reducer.end_leaf(stage * 2 + u / 4);
             }
         }

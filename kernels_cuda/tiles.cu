@@ -54,7 +54,7 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
     constexpr double UNIT = COMPACT ? 1 : GAUSSIAN_UNIT;
     // A Gaussian's weight is dropped below 2^-FARTHEST. Coordinates stop where their powers would overflow.
     constexpr float FARTHEST = is_single<Real>() ? 100 : 900, EPSILON = roundoff<Real>() * (NORM == GENERAL ? 2.5f : 1);
-    constexpr double LARGEST = NORM == GENERAL ? 1e6 : 1e15;
+    constexpr Real LARGEST = NORM == GENERAL ? 1e6 : 1e15;
     enum { LOW, HIGH, CENTRE, SCALE };
 
     __shared__ __align__(16) Real staged_points[WARPS][LEAF][WIDTH];
@@ -65,15 +65,15 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
     const i64 first_slot = a.queries.first + (blockIdx.x * (i64)WARPS + warp) * (32 * R);
     if (first_slot >= a.queries.stop) return;
     const auto query = [&](int r) { return a.queries.at(min(first_slot + r * 32 + lane, a.queries.stop - 1)); };
-    const auto recentred = [&](double x, int k) { return (Real)clamp((x - frame[CENTRE][k]) * frame[SCALE][k], -LARGEST, LARGEST); };
+    const auto recentred = [&](double x, int k) { return clamp((Real)((x - frame[CENTRE][k]) * frame[SCALE][k]), -LARGEST, LARGEST); };
     const Real p = a.window.p;
 
     for (int k = 0; k < D; ++k) {
         double low = infinity(), high = -infinity();
         for (int r = 0; r < R; ++r) {
             const double x = __ldg(a.queries.x + query(r) * D + k);
-            low = fmin(low, x);
-            high = fmax(high, x);
+            low = lesser(low, x);
+            high = greater(high, x);
         }
         low = warp_min(low);
         high = warp_max(high);
@@ -205,6 +205,13 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
         return __any_sync(ALL_LANES, needed);
     };
 
+    const auto holds_excluded = [&](i64 leaf) {
+        bool held = false;
+#pragma unroll
+        for (int r = 0; r < R; ++r) held |= excluded[r] >> 5 == leaf;
+        return __any_sync(ALL_LANES, held);
+    };
+
     Walk walk(a.points.count, a.boxes.depth);
     double limit = COMPACT ? 1 : lift<NORM>(sqrt((double)FARTHEST), a.window.p);
     int leaves = 0;
@@ -214,10 +221,7 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
 #pragma unroll
         for (int k = 0; k < D; ++k) coordinates[k] = __ldg(a.points.x + j * a.points.row_step + k * a.points.axis_step);
         if (a.boxes.depth && !expand && !is_needed(leaf)) continue;
-        bool leaves_out = false;
-#pragma unroll
-        for (int r = 0; r < R; ++r) leaves_out |= excluded[r] >> 5 == leaf;
-        const bool checked = STEP || (a.queries.exclude && __any_sync(ALL_LANES, leaves_out));
+        const bool checked = STEP || (a.queries.exclude && holds_excluded(leaf));
         const bool expanded = expand && !checked;
 
         Real x[WIDTH] = {}, squares = 0;
@@ -253,7 +257,7 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
 #pragma unroll
     for (int r = 0; r < R; ++r) {
         if (first_slot + r * 32 + lane >= a.queries.stop) break;
-        const double scale = MAY_EXPAND ? power_of_two(-shift[r]) : 1;
+        const double scale = MAY_EXPAND ? halvings(shift[r]) : 1;
 #pragma unroll
         for (int b = 0; b < B; ++b) {
             const double sum = total[r][b][0] * scale;

@@ -13,7 +13,7 @@ INLINE i64 entries_at(i64 points, int level) { return ((points - 1) >> (5 * (lev
 
 // The gap along axis k between the interval [low, high] and a box.
 INLINE double box_gap(const double* boxes, i64 entries, int dims, i64 box, int k, double low, double high) {
-    return fmax(0.0, fmax(__ldg(boxes + k * entries + box) - high, low + __ldg(boxes + (dims + k) * entries + box)));
+    return greater(0.0, greater(__ldg(boxes + k * entries + box) - high, low + __ldg(boxes + (dims + k) * entries + box)));
 }
 
 // Each lane keeps one child of the current node at each level. The warps that share a query or a tile of queries,
@@ -38,7 +38,7 @@ struct Walk {
             return leaf * LEAF < points;
         }
         // The high word of a non-negative double orders it, rounding down.
-        const unsigned limit_key = __double2hiint(fmax(limit, 0.0)) + 1;
+        const unsigned limit_key = __double2hiint(limit) + 1u;
         const int lane = lane_index();
         while (true) {
             if (entered) {

@@ -13,6 +13,14 @@ struct WideArgs {
     i64 padded_dims, padded_queries;
 };
 
+template <class Real, int WIDTH>
+INLINE void stage_rows(Real (&staged)[DEPTH][WIDTH], const Real* rows, i64 stride) {
+    constexpr int AT_ONCE = THREADS / WIDTH;
+    const Real* own = rows + threadIdx.x / WIDTH * stride + threadIdx.x % WIDTH;
+#pragma unroll
+    for (int k = 0; k < DEPTH; k += AT_ONCE) staged[k + threadIdx.x / WIDTH][threadIdx.x % WIDTH] = __ldg(own + k * stride);
+}
+
 template <class Real, int NORM, class Reducer>
 __global__ __launch_bounds__(THREADS) void wide_pairs(const WideArgs a) {
     __shared__ __align__(16) Real staged_q[DEPTH][BLOCK_QUERIES], staged_x[DEPTH][STAGE_POINTS];
@@ -27,14 +35,8 @@ __global__ __launch_bounds__(THREADS) void wide_pairs(const WideArgs a) {
         Real folded[4][ROWS][2] = {};
         for (i64 depth = 0; depth < a.padded_dims; depth += DEPTH) {
             __syncthreads();
-#pragma unroll
-            for (int e = threadIdx.x; e < DEPTH * BLOCK_QUERIES; e += THREADS)
-                staged_q[e / BLOCK_QUERIES][e % BLOCK_QUERIES] =
-                    __ldg((const Real*)a.q + (depth + e / BLOCK_QUERIES) * a.padded_queries + first_query + e % BLOCK_QUERIES);
-#pragma unroll
-            for (int e = threadIdx.x; e < DEPTH * STAGE_POINTS; e += THREADS)
-                staged_x[e / STAGE_POINTS][e % STAGE_POINTS] =
-                    __ldg((const Real*)a.x + (depth + e / STAGE_POINTS) * n + stage * STAGE_POINTS + e % STAGE_POINTS);
+            stage_rows(staged_q, (const Real*)a.q + depth * a.padded_queries + first_query, a.padded_queries);
+            stage_rows(staged_x, (const Real*)a.x + depth * n + stage * STAGE_POINTS, n);
             __syncthreads();
 
             Real fresh[4][ROWS][2] = {};

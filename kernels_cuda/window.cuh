@@ -18,7 +18,7 @@ struct Window {
 template <int NORM, class Real>
 INLINE Real fold(Real folded, Real u, Real p) {
     if (NORM == EUCLIDEAN) return fma(u, u, folded);
-    if (NORM == CHEBYSHEV) return fmax(folded, fabs(u));
+    if (NORM == CHEBYSHEV) return greater(folded, fabs(u));
     return folded + (NORM == MANHATTAN ? fabs(u) : pow(fabs(u), p));
 }
 
@@ -41,13 +41,10 @@ INLINE Real measure(Real folded, Real p) {
     return distance * distance;
 }
 
-INLINE float unit_clamp(float x) { return __saturatef(x); }
-INLINE double unit_clamp(double x) { return fmax(x, 0.0); }
-
 // A compact profile from its measure. `inner` and `outer` are constants in the fast kernels.
 template <class Real>
 INLINE Real compact_profile(Real measured, int inner, int outer, const double* table) {
-    const Real base = unit_clamp(1 - measured);
+    const Real base = clamped_complement(measured);
     if (inner == TABLE) {
         const Real position = square_root(base) * TABLE_PIECES;
         const int piece = min((int)position, TABLE_PIECES - 1);
@@ -65,7 +62,7 @@ constexpr double GAUSSIAN_UNIT = 0.8493218002880191;
 
 template <int INNER, int OUTER, class Real>
 INLINE Real profile(Real measured, const double* table) {
-    return INNER == GAUSSIAN ? power_of_two(-measured) : compact_profile(measured, INNER, OUTER, table);
+    return INNER == GAUSSIAN ? halvings(measured) : compact_profile(measured, INNER, OUTER, table);
 }
 
 // The fold of (x_j - q) / divisors by the plain float64 formula. Nothing is fused, so that ties and edges fall as

@@ -74,7 +74,7 @@ def _compact(sample: Sample, kernel: Power, h: float) -> Cumulative:
             middle = xp.searchsorted(line.x, q)
             sides = {-1: (start, middle), 1: (middle, stop)}
         total = xp.empty(len(q))
-        total[order] = moments.between(0, 0, xp.zeros_like(start), start) + sum(
+        total[order] = moments.between(0, 0, xp.stack([xp.zeros_like(start), start]))[0] + sum(
             moments.polynomial_sum(_share_below(kernel, side), 0, moments.pieces(q, *rows))
             for side, rows in sides.items()
         )

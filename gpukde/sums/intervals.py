@@ -5,8 +5,10 @@ prefix sums of their powers. Powers are taken about the middle of cells as wide 
 would cancel.
 """
 
+import functools
 import math
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -37,21 +39,31 @@ class Line:
         self.order = None if points.weights is None and points.values is None else xp.argsort(x)
         self.x = xp.sort(x) if self.order is None else x[self.order]
 
-    def count_below(self, q: Array, offset: float, closed: bool) -> Array:
-        """Return how many points have ``x − q < offset``, or ``≤`` if ``closed``, with the difference as rounded."""
-        xp, x = self.xp, self.x
-        below = xp.less_equal if closed else xp.less
-        count = xp.searchsorted(x, q + offset, side="right" if closed else "left")
-        padded = xp.concatenate([xp.full(1, -math.inf), x, xp.full(1, math.inf)])
+    @functools.cached_property
+    def _padded(self) -> Array:
+        return self.xp.concatenate([self.xp.full(1, -math.inf), self.x, self.xp.full(1, math.inf)])
+
+    def within(self, q: Array, h: float) -> Array:
+        """Return the (2, m) first and stop rows of the points with ``|x − q| < h``, the difference as rounded."""
+        xp, padded = self.xp, self._padded
+        offsets = xp.asarray([[math.nextafter(-h, 0)], [h]])
+        counts = xp.searchsorted(self.x, q + offsets)
         # q + offset was rounded too. Where that matters, as it does on rounded data, bisect on the exact rule.
-        wrong = xp.flatnonzero(below(padded[1:][count] - q, offset) | ~below(padded[count] - q, offset))
+        wrong = xp.flatnonzero((padded[1:][counts] - q < offsets) | (padded[counts] - q >= offsets))
         if len(wrong):
-            q, found = q[wrong], xp.zeros(len(wrong), dtype=count.dtype)
-            for bit in reversed(range(len(x).bit_length())):
-                trial = xp.minimum(found + (1 << bit), len(x))
-                found = xp.where(below(padded[trial] - q, offset), trial, found)
-            count[wrong] = found
-        return count
+            q, offsets, found = q[wrong % len(q)], offsets.ravel()[wrong // len(q)], xp.zeros(len(wrong), np.int64)
+            for bit in reversed(range(len(self.x).bit_length())):
+                trial = xp.minimum(found + (1 << bit), len(self.x))
+                found = xp.where(padded[trial] - q < offsets, trial, found)
+            counts.ravel()[wrong] = found
+        return counts
+
+
+class Pieces(NamedTuple):
+    """Intervals of rows, each cut in two: ``cuts`` (3, m), and ``shifts`` (2, m) from the query to each cell's middle."""
+
+    cuts: Array
+    shifts: Array
 
 
 class Moments:
@@ -65,42 +77,47 @@ class Moments:
         self.quantum = 2.0 ** (math.ceil(math.log2(line.points.total_weight)) - 50)
         self._prefixes: dict[tuple[int, int], list[Array]] = {}
 
-    def pieces(self, q: Array, start: Array, stop: Array) -> list[tuple[Array, Array, Array]]:
-        """Cut each interval of rows, no wider than a window, at its cell boundary: (start, stop, middle − q)."""
+    def pieces(self, q: Array, start: Array, stop: Array) -> Pieces:
+        """Cut each interval of rows, no wider than a window, at its cell boundary."""
         xp = self.xp
         cell = self.cells[xp.minimum(start, len(self.cells) - 1)]
         cut = xp.minimum(xp.searchsorted(self.cells, cell, side="right"), stop)
-        shifts = [xp.clip(((cell + middle) * self.width - q) / self.h, -3, 3) for middle in (0.5, 1.5)]
-        return [(start, cut, shifts[0]), (cut, stop, shifts[1])]
+        shifts = ((cell + xp.asarray([[0.5], [1.5]])) * self.width - q) / self.h
+        return Pieces(xp.stack([start, cut, stop]), xp.clip(shifts, -3, 3, out=shifts))
 
-    def between(self, column: int, k: int, start: Array, stop: Array) -> Array:
+    def between(self, column: int, k: int, cuts: Array) -> Array:
+        """Return the sums of ``amount * t^k`` between each row of ``cuts`` and the next."""
         if column == k == 0 and self.line.points.weights is None:
-            return stop - start
+            return cuts[1:] - cuts[:-1]
         if (column, k) not in self._prefixes:
-            addends = math.prod([self.t] * k, start=self.line.points.amounts(column, self.line.order))
-            parts = [addends]
+            amounts = self.line.points.amounts(column, self.line.order)
+            parts = [functools.reduce(operator.mul, [self.t] * k + ([] if isinstance(amounts, float) else [amounts]))]
             if self.exact:
                 # Multiples of the quantum add up without rounding, and what is left of each is tiny.
-                coarse = self.xp.rint(addends / self.quantum) * self.quantum
-                parts = [coarse, addends - coarse]
-            self._prefixes[column, k] = [
-                self.xp.concatenate([self.xp.zeros(1), self.xp.cumsum(part)]) for part in parts
-            ]
-        first, *rest = (prefix[stop] - prefix[start] for prefix in self._prefixes[column, k])
-        return sum(rest, start=first)
+                coarse = self.xp.rint(parts[0] / self.quantum) * self.quantum
+                parts = [coarse, parts[0] - coarse]
+            self._prefixes[column, k] = [self._prefix(part) for part in parts]
+        at_cuts = (prefix[cuts] for prefix in self._prefixes[column, k])
+        return functools.reduce(operator.iadd, (ends[1:] - ends[:-1] for ends in at_cuts))
 
-    def polynomial_sum(self, coefficients: np.ndarray, column: int, pieces: list[tuple[Array, Array, Array]]) -> Array:
+    def _prefix(self, addends: Array) -> Array:
+        prefix = self.xp.zeros(len(addends) + 1)
+        self.xp.cumsum(addends, out=prefix[1:])
+        return prefix
+
+    def polynomial_sum(self, coefficients: np.ndarray, column: int, pieces: Pieces) -> Array:
         """Return ``Σ amount * P((x − q) / h)`` over the pieces, by Taylor's formula about each cell's middle."""
-        total: Any = 0.0
-        for start, stop, shift in pieces:
-            for k in range(len(coefficients)):
-                factor: Any = float(coefficients[-1]) * math.comb(len(coefficients) - 1, k)
-                for power in range(len(coefficients) - 2, k - 1, -1):
-                    factor = factor * shift
-                    if coefficients[power]:
-                        factor += float(coefficients[power]) * math.comb(power, k)
-                total = total + factor * self.between(column, k, start, stop)
-        return total
+        degree, total = len(coefficients) - 1, None
+        for k in range(degree + 1):
+            factor: Any = float(coefficients[-1]) * math.comb(degree, k)
+            for power in range(degree - 1, k - 1, -1):
+                factor = factor * pieces.shifts
+                if coefficients[power]:
+                    factor += float(coefficients[power]) * math.comb(power, k)
+            part = factor * self.between(column, k, pieces.cuts)
+            total = part if total is None else self.xp.add(total, part, out=total)
+        assert total is not None
+        return total[0] + total[1]
 
 
 def _polynomial(profile: Power, term: Term, side: int) -> np.ndarray:
@@ -134,12 +151,12 @@ def interval_sums(line: Line, queries: Queries, request: Request) -> Sums:
         * 3**request.order
     )
     moments = Moments(line, h, exact=100 * growth * EPSILON * n > request.rtol)
-    start, stop = line.count_below(q, -h, closed=True), line.count_below(q, h, closed=False)
+    start, stop = inside = line.within(q, h)
     ties = None
     if profile.inner == 2:
         sides = {1: moments.pieces(q, start, stop)}
     else:
-        ties = xp.searchsorted(line.x, q, side="left"), xp.searchsorted(line.x, q, side="right")
+        ties = xp.stack([xp.searchsorted(line.x, q, side=side) for side in ("left", "right")])
         sides = {-1: moments.pieces(q, start, ties[0]), 1: moments.pieces(q, ties[1], stop)}
     sums = Sums(xp.zeros(len(q)), xp.empty((len(request.terms), len(q))), xp.empty(len(q)))
     for row, term in zip(sums.scaled, request.terms, strict=True):
@@ -148,12 +165,15 @@ def interval_sums(line: Line, queries: Queries, request: Request) -> Sums:
             for side, pieces in sides.items()
         )
         if ties is not None and term == Term(term.value):
-            total = total + moments.between(term.value, 0, *ties)
+            total = total + moments.between(term.value, 0, ties)[0]
         row[order] = total
         if queries.exclude is not None:
             row -= _excluded_weights(line, queries, profile, term, h) * points.amounts(term.value, queries.exclude)
-    count = stop - start
+    # Rounding goes by the weight in the window, and by the size of the prefix sums once for each row in it.
     magnitude = n * moments.quantum if moments.exact else points.total_weight
     assert sums.error is not None
-    sums.error[order] = (moments.between(0, 0, start, stop) * 2 + count * magnitude * 8) * (growth * EPSILON)
+    if points.weights is None:
+        sums.error[order] = (stop - start) * ((2 + 8 * magnitude) * growth * EPSILON)
+    else:
+        sums.error[order] = (2 * moments.between(0, 0, inside)[0] + 8 * magnitude * (stop - start)) * (growth * EPSILON)
     return sums

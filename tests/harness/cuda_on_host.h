@@ -55,7 +55,6 @@ inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __clz(unsigned x) { return __builtin_clz(x); }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __dadd_rn(double a, double b) { return a + b; }
-inline float __saturatef(float x) { return fmin(fmax(x, 0.f), 1.f); }
 #define __log2f std::log2
 inline double __longlong_as_double(long long x) { return bits_as<double>(x); }
 inline int __double2hiint(double x) { return bits_as<long long>(x) >> 32; }
@@ -63,7 +62,8 @@ inline float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 inline unsigned __float_as_uint(float x) { return bits_as<unsigned>(x); }
 
 // CuPy compiles with denormals flushed to zero.
-inline float fast_exp2(float x) { return x < -126 ? 0 : exp2(x); }
+inline float fast_halvings(float x) { return x > 126 ? 0 : exp2(-x); }
+inline float clamped_complement(float x) { return fmin(fmax(1 - x, 0.f), 1.f); }
 inline float fast_sqrt(float x) { return sqrt(x); }
 
 inline unsigned warp_min_bits(unsigned x) {
