@@ -4,6 +4,7 @@ import math
 
 from gpukde.kernels import Gaussian
 from gpukde.selection.problem import Problem
+from gpukde.selection.summary import Summary
 from gpukde.sums import Sample
 
 # The time that "auto" aims at. It is reckoned from the backend's fixed costs and never from a clock, so that the
@@ -11,6 +12,7 @@ from gpukde.sums import Sample
 SECONDS = 2.0
 LEAST_ROWS = 1000
 FOOTPRINT = 16
+SOLID_LATTICE_GAIN = 8
 COMPACT_SLOWDOWN = 3
 OTHER_NORM_SLOWDOWN = 4
 MEASURED_SLOWDOWN = 20
@@ -21,7 +23,7 @@ FINE_RTOL = 1e-9
 SHALLOW = 5e-5
 
 
-def affordable_rows(problem: Problem, evaluations: float) -> int:
+def affordable_rows(problem: Problem, summary: Summary, evaluations: float) -> int:
     """Return the number of rows on which so many leave-one-out sums fit in the time, or all if nearly all do."""
     sample, d = problem.sample.plain, problem.columns
     costs, seconds = sample.backend.costs, SECONDS / evaluations
@@ -40,7 +42,12 @@ def affordable_rows(problem: Problem, evaluations: float) -> int:
     rows = math.sqrt(seconds / pair)
 
     if not measured and gaussian and euclidean and d <= 3:
-        rows = max(rows, seconds / (2 * (costs.lattice_point + fields * FOOTPRINT**d * costs.window_node)))
+        point = 2 * (costs.lattice_point + fields * FOOTPRINT**d * costs.window_node)
+        # Long tails leave many rows to the tiles, and a lattice over three columns pays only for very many rows.
+        if d == 2 and problem.distance_range is None and summary.long_tailed:
+            point += 3 * costs.ordered_point
+        if d < 3 or seconds / point > SOLID_LATTICE_GAIN * rows:
+            rows = max(rows, seconds / point)
     elif not measured and d == 1:
         rows = max(rows, seconds / (fields * costs.ordered_point))
     rows = max(rows, LEAST_ROWS)

@@ -11,7 +11,7 @@ from gpukde.kernels import GAUSSIAN
 from gpukde.progress import progress
 from gpukde.selection.budget import affordable_rows, search_rtol
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores
-from gpukde.selection.density_plugin import density_plugin
+from gpukde.selection.density_plugin import density_plugin, log_ratio
 from gpukde.selection.limits import capped, carried_over, pooled_steps, search_space
 from gpukde.selection.problem import Problem, Selection, SelectionWarning
 from gpukde.selection.rows import shrinkage, subsample, without_masses
@@ -48,11 +48,6 @@ def select_density(name: str, problem: Problem) -> Selection:
         else:
             selection = _plugin(gaussian, summary) if name == "plugin" else _automatic(gaussian, summary)
     return selection if (problem.kernel, problem.p) == (GAUSSIAN, 2) else selection.scaled(problem.kernel_width)
-
-
-def _log_ratio(bandwidth: np.ndarray, other: np.ndarray) -> float:
-    """Return the log of the ratio of two windows' geometric mean widths."""
-    return (log_determinant(bandwidth) - log_determinant(other)) / len(bandwidth)
 
 
 def _tie_proof_plugin(problem: Problem, summary: Summary, rows: Sample) -> np.ndarray:
@@ -116,7 +111,7 @@ def _cross_validated(name: str, problem: Problem, summary: Summary) -> Selection
 def _automatic(problem: Problem, summary: Summary) -> Selection:
     d, steps = problem.columns, pooled_steps(problem, summary.steps)
     rows = without_masses(summary.inner)
-    size = affordable_rows(problem, 20 + 10 * parameter_count(problem.form, d))
+    size = affordable_rows(problem, summary, 20 + 10 * parameter_count(problem.form, d))
     part = problem.on(subsample(rows, size))
     known = summary if part is problem else Summary(part.sample)
     selection = (_by_likelihood if d > MOST_SQUARED_ERROR_COLUMNS else _by_squared_error)(part, known, steps)
@@ -137,7 +132,7 @@ def _by_squared_error(problem: Problem, summary: Summary, steps: np.ndarray) -> 
         advance()
         best = _best_above_floor(search, valleys)
     selection = search.record(best)
-    if best is not None and _log_ratio(selection.bandwidth, bandwidth) < _clearly_finer(bandwidth, search.score(best)):
+    if best is not None and log_ratio(selection.bandwidth, bandwidth) < _clearly_finer(bandwidth, search.score(best)):
         return selection
     return replace(selection, bandwidth=bandwidth, method="plugin", fallback=NO_OPTIMUM if best is None else None)
 

@@ -11,11 +11,11 @@ import math
 import numpy as np
 from scipy.optimize import brentq, minimize
 
-from gpukde.bandwidth import Window, column_widths, scale_bandwidth
+from gpukde.bandwidth import Window, column_widths, log_determinant, scale_bandwidth, whitening
 from gpukde.kernels import GAUSSIAN
 from gpukde.progress import progress
 from gpukde.selection.budget import search_rtol
-from gpukde.selection.limits import NARROWEST
+from gpukde.selection.limits import NARROWEST, capped
 from gpukde.selection.problem import Problem
 from gpukde.selection.rules import normal_factor, shaped
 from gpukde.selection.space import Space
@@ -23,8 +23,15 @@ from gpukde.selection.summary import Summary
 
 MOST_ITERATED_COLUMNS = 3
 MOST_SHAPE_PARAMETERS = 10
+MOST_RESHAPES = 4
+SAME_SHAPE = 1.25
 # Third differences lose more digits than a search does.
 SHALLOW = 3e-4
+
+
+def log_ratio(bandwidth: np.ndarray, other: np.ndarray) -> float:
+    """Return the log of the ratio of two windows' geometric mean widths."""
+    return (log_determinant(bandwidth) - log_determinant(other)) / len(bandwidth)
 
 
 class Curvature:
@@ -68,19 +75,29 @@ def density_plugin(problem: Problem, summary: Summary) -> np.ndarray:
     """Return the plug-in bandwidth for a Euclidean Gaussian.
 
     On a line it is Sheather and Jones's (1991), solve-the-equation. With more columns one pilot serves all the
-    derivatives of the scaled or sphered data, as in Duong and Hazelton (2003).
+    derivatives of the scaled or sphered data, as in Duong and Hazelton (2003). Where that finds another shape, the
+    pilot takes it and all is done again.
     """
-    curvature = Curvature(problem, shaped(problem, summary.robust_scales(), summary.inner))
-    with progress(3) as advance:
-        third = curvature.log_roughness(3, curvature.pilot(3))
-        advance()
-        if problem.columns <= MOST_ITERATED_COLUMNS:
-            size, pilot = _solve_the_equation(curvature, third)
-        else:
-            pilot = curvature.pilot(2, third)
-            size = math.exp(curvature.log_best(curvature.log_roughness(2, pilot)))
-        advance()
-        return scale_bandwidth(_best_shape(problem.form, curvature, pilot), size)
+    unit = shaped(problem, summary.robust_scales(), summary.inner)
+    with progress(MOST_RESHAPES) as advance:
+        for _ in range(MOST_RESHAPES):
+            curvature = Curvature(problem, unit)
+            size, pilot = _best_size(curvature)
+            shape = _best_shape(problem.form, curvature, pilot)
+            advance()
+            before, unit = unit, capped(problem, scale_bandwidth(shape, math.exp(-log_ratio(shape, unit))))
+            if np.linalg.cond(np.linalg.solve(whitening(before), whitening(unit))) < SAME_SHAPE:
+                break
+    return scale_bandwidth(shape, size)
+
+
+def _best_size(curvature: Curvature) -> tuple[float, float]:
+    """Return the best multiple of the unit, and the pilot that found it."""
+    third = curvature.log_roughness(3, curvature.pilot(3))
+    if curvature.d <= MOST_ITERATED_COLUMNS:
+        return _solve_the_equation(curvature, third)
+    pilot = curvature.pilot(2, third)
+    return math.exp(curvature.log_best(curvature.log_roughness(2, pilot))), pilot
 
 
 def _solve_the_equation(curvature: Curvature, third: float) -> tuple[float, float]:
@@ -113,7 +130,7 @@ def _solve_the_equation(curvature: Curvature, third: float) -> tuple[float, floa
 
 
 def _best_shape(form: str, curvature: Curvature, pilot: float) -> np.ndarray:
-    """Return the bandwidth of least asymptotic error, in units of the best one that has the shape of the data."""
+    """Return the bandwidth of least asymptotic error, in units of the best one that has the unit's shape."""
     d, unit = curvature.d, curvature.unit
     lines = list(np.eye(d))
     if form == "full":

@@ -83,6 +83,8 @@ class Search:
         if starts and 1 < space.axes <= 3 and not self.rough:
             unequal = [space.widened(starts[0], math.log(2) * (2 * unit - 1)) for unit in np.eye(space.axes)]
             starts = starts + unequal if self.thorough else [self._best(starts + unequal)]
+        elif starts and space.axes > 3 and not self.rough:
+            starts[0] = self._sharpened(starts[0])
         with progress(len(starts)) as advance:
             for start in starts:
                 found.append(self._descend(start, found))
@@ -153,6 +155,13 @@ class Search:
         for step in (COARSE_STEP / 2, COARSE_STEP / 4) if self.space.size > 2 else ():
             valley = self._best([valley, self.space.widened(valley, -step), self.space.widened(valley, step)])
         return valley
+
+    def _sharpened(self, point: np.ndarray) -> np.ndarray:
+        """Return the point with those axes much narrower that gain by it. A ridge can hide that from a descent."""
+        changes = -math.log(5) * np.eye(self.space.axes)
+        trials = [self.space.widened(point, change) for change in changes]
+        gains = self.scores(trials) < self.score(point)
+        return self._best([point, *trials, self.space.widened(point, changes[gains].sum(axis=0))])
 
     def _revived(self, point: np.ndarray) -> np.ndarray:
         """Return the point, or a better one that takes back a column which was smoothed away too early."""

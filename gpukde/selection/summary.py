@@ -25,6 +25,8 @@ MOSTLY = 0.9
 FAR_MORE = 10
 STRAY_SHARE = 1e-3
 STRAY_WIDTHS = 2.0
+# All of a normal sample but the share of strays at each end lies within this many quartile ranges.
+NORMAL_SPAN = 4.6
 COLLINEAR = 1e-10
 MOST_STREAMED_CORRELATIONS = 8
 
@@ -139,6 +141,12 @@ class Summary:
         if ranges.all():
             return np.minimum(self.deviations, ranges / normal_iqr)
         return np.where(ranges > 0, np.minimum(self.deviations, ranges / normal_iqr), self.inner.deviations)
+
+    @property
+    def long_tailed(self) -> bool:
+        """Whether the rows that are not strays span far more room than normal data with their quartiles would."""
+        spans = [(c.fences[1] - c.fences[0]) / c.quartile_range for c in self.columns if c.quartile_range > 0]
+        return math.prod(span / (1 + 2 * STRAY_WIDTHS) / NORMAL_SPAN for span in spans) > FAR_MORE
 
     @functools.cached_property
     def inner(self) -> "Summary":

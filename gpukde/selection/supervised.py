@@ -134,8 +134,12 @@ def _cross_validated(problem: Problem, summary: Summary, loss: Loss) -> Selectio
 
 
 def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
+    evaluations = (20 + 15 * parameter_count(problem.form, problem.columns)) * loss.cost
+    size, gaussian = affordable_rows(problem, summary, evaluations), problem.with_gaussian()
+    # The Gaussian's sums can be so much cheaper that its choice on more rows is the better guide.
+    if problem.distance_range is None and affordable_rows(gaussian, summary, evaluations) > 4 * size:
+        return _automatic(gaussian, summary, loss).scaled(problem.kernel_width)
     rows = merge_copies(summary.sample, loss.continuous)
-    size = affordable_rows(problem, (20 + 15 * parameter_count(problem.form, problem.columns)) * loss.cost)
     part = problem.on(subsample(rows, size))
     selection = _cross_validated(part, summary, loss)
     if len(part.sample) == len(rows) and not problem.streamed:
