@@ -271,7 +271,7 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
             } else {
                 // By Jensen's inequality the pairs' mean measure is at most log2(visited weight / sum).
                 const float far = sqrtf(clamp((float)(log2((double)visited) - log2(sum)), 0.f, FARTHEST));
-                const float rounding = expand ? (0.4f + D / 20.f) * (2 * off + far) * (2 * off + far) : far * (1.2f * off + (1 + D / 10.f) * far);
+                const float rounding = expand ? (0.8f + D / 50.f) * ((off + far) * (off + far) + off * off) : far * (1.2f * off + (1 + D / 10.f) * far);
                 error += sum * (EPSILON * rounding + a.skip_share) + floor;
                 // Past a percent the sum is no guide to its own error.
                 if (EPSILON * off > 3e-4f || !(band[r] < 1)) error = infinity();

@@ -60,7 +60,7 @@ class Line:
 
 
 class Pieces(NamedTuple):
-    """Intervals of rows, each cut in two: ``cuts`` (3, m), and ``shifts`` (2, m) from the query to each cell's middle."""
+    """Intervals of rows, each cut in two: ``cuts`` (3, m), and ``shifts`` (2, m) from query to cell middle."""
 
     cuts: Array
     shifts: Array

@@ -1,5 +1,6 @@
 """Launching the fast pass for few dimensions."""
 
+import math
 from collections.abc import Sequence
 
 from gpukde.backends.cuda import structs
@@ -27,7 +28,7 @@ def tile_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequenc
             columns.index(t.value) + sum((k + 1) << 4 * place for place, k in enumerate(reversed(t.axes), 1))
             for t in terms
         ]
-        rows = _queries_per_lane(tree, request, len(stretches), single, m)
+        rows = _queries_per_lane(tree, request, len(stretches), single)
         shape = structs.norm_code(window.p), tree.dims, rows, len(stretches)
         kernel = instance("tile_sums", structs.real(single), *structs.profile_code(window.profile), *shape, *codes)
         sums, error = xp.zeros((len(stretches), len(terms), m)), xp.zeros((len(stretches), m))
@@ -55,14 +56,17 @@ def tile_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequenc
     return in_groups(xp, run, request, stretches, MOST_TERMS, MOST_COLUMNS)
 
 
-def _queries_per_lane(tree: Tree, request: Request, windows: int, single: bool, m: int) -> int:
+def _queries_per_lane(tree: Tree, request: Request, windows: int, single: bool) -> int:
     """More queries to a lane share each staged point more widely, but need more registers and a larger box."""
     if not single or windows * len(request.terms) > 6 or not structs.norm_code(request.window.p):
         return 2 if single else 1
-    return 2 if request.window.profile.compact and tree.dims <= 3 else 4
+    return 4 if tree.dims <= (2 if request.window.profile.compact else 5) else 3
 
 
 def _expand_within(request: Request, single: bool, d: int) -> float:
-    """Return the squared offset up to which the expanded form's cancellation leaves half the tolerance."""
-    farthest = (0.5 * request.rtol / ((6e-8 if single else 1.2e-16) * (0.4 + d / 20))) ** 0.5
-    return min(max(farthest - 4, 0.0) / 2, 8.0) ** 2
+    """Return the squared offset up to which the expanded form's cancellation leaves room in the tolerance.
+
+    It solves the kernel's error estimate, ``(offset + far)² + offset²``, at a usual distance ``far``.
+    """
+    allowed, far = 0.58 * request.rtol / ((6e-8 if single else 1.2e-16) * (0.8 + d / 50)), 4.3
+    return min(max(math.sqrt(max(2 * allowed - far**2, 0)) - far, 0.0) / 2, 8.0) ** 2

@@ -42,7 +42,9 @@ def _steps(d: int) -> tuple[int, int]:
 def relative_error(arithmetic: Arithmetic, d: int, p: float, offset: Any, far: Any) -> Any:
     """Return the error of a squared distance ``far²`` from a query ``offset`` away from the centre."""
     if arithmetic == "tensor":
-        return ROUNDOFF[arithmetic] * ((2 + _steps(d)[0] * 0.75) * offset**2 + 1.5 * far**2 + math.sqrt(d))
+        return ROUNDOFF[arithmetic] * (
+            (2 + 24 / d + _steps(d)[0] * 0.8) * offset**2 + (1.5 + 8 / d) * far**2 + math.sqrt(d)
+        )
     growth = (1.5 + math.sqrt(d) / 10 if arithmetic == "float" else 1 + math.sqrt(d)) * (
         1 if p == 2 else 2 if structs.norm_code(p) else 8
     )

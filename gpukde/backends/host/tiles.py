@@ -161,7 +161,7 @@ class _FastTile(_Tile):
     def _weight_error(self, offsets: np.ndarray, distance: np.ndarray | float) -> np.ndarray:
         error = self._exponent_error(offsets, distance)
         if isinstance(self.profile, Power) and self.profile.inner == 2:
-            return 2 * max(self.profile.outer, 1) * error
+            return 4 * max(self.profile.outer, 1) * error
         # A profile with a tip magnifies the error of a squared distance near zero.
         return 20 * (np.sqrt(error) if self.product_type else error) if self.profile.compact else error
 
