@@ -79,10 +79,12 @@ def squared_error(truth, points, backend):
     """Return the function from a Gaussian bandwidth to ``∫ (f̂ − f)²``, in closed form."""
     engine = get_backend(backend)
     sample, roughness = Sample(engine, engine.asarray(points)), truth.roughness()
+    # On a line the error is a far smaller share of the terms that make it.
+    rtol = 1e-9 if points.shape[1] == 1 else 1e-5
 
     def error(bandwidth):
         widths = np.full(points.shape[1], bandwidth) * math.sqrt(2)
-        overlap = sample.pair_totals(Window(GAUSSIAN, widths), 1e-9)[0] / (widths * math.sqrt(2 * math.pi)).prod()
+        overlap = sample.pair_totals(Window(GAUSSIAN, widths), rtol)[0] / (widths * math.sqrt(2 * math.pi)).prod()
         return overlap / len(points) ** 2 - 2 * truth.pdf(points, bandwidth).mean() + roughness
 
     return error

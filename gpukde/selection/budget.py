@@ -10,10 +10,11 @@ from gpukde.sums import Sample
 # The time that "auto" aims at. It is reckoned from the backend's fixed costs and never from a clock, so that the
 # choice can be repeated.
 SECONDS = 2.0
-LEAST_ROWS = 1000
+LEAST_ROWS = 500
 FOOTPRINT = 16
 SOLID_LATTICE_GAIN = 8
 COMPACT_SLOWDOWN = 3
+IMAGE_SLOWDOWN = 3
 OTHER_NORM_SLOWDOWN = 4
 MEASURED_SLOWDOWN = 20
 
@@ -26,7 +27,9 @@ SHALLOW = 5e-5
 def affordable_rows(problem: Problem, summary: Summary, evaluations: float) -> int:
     """Return the number of rows on which so many leave-one-out sums fit in the time, or all if nearly all do."""
     sample, d = problem.sample.plain, problem.columns
-    costs, seconds = sample.backend.costs, SECONDS / evaluations
+    domain = getattr(problem.sample, "domain", None)
+    images = 1.0 if domain is None else IMAGE_SLOWDOWN ** len(domain.columns)
+    costs, seconds = sample.backend.costs, SECONDS / evaluations / images
     fields = 1 if sample.points.values is None else 1 + len(sample.points.values)
     gaussian, euclidean = isinstance(problem.kernel, Gaussian), problem.p == 2 or d == 1
 

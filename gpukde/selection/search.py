@@ -22,6 +22,7 @@ FINE_STEP, COARSE_STEP = math.log(2) / 2, math.log(1.8)
 # A short scan ends, at the latest, where the score has risen this far above its best.
 CLEAR_RISE = 0.03
 WIDEST_STENCIL, ROUGH_STENCIL, NARROWEST_STENCIL = 0.3, 0.15, 0.05
+POLISHING_STENCIL = 0.01
 LONGEST_STEP = 0.6
 MOST_COUPLED = 6
 MOST_ROUNDS = 12
@@ -89,7 +90,10 @@ class Search:
             for start in starts:
                 found.append(self._descend(start, found))
                 advance()
-        return sorted(found, key=self.score)
+        found.sort(key=self.score)
+        if found and self.thorough and not self.rough and space.size <= MOST_COUPLED:
+            found[0] = self._improved(found[0], POLISHING_STENCIL)
+        return found
 
     def scan(self) -> list[np.ndarray]:
         """Widen all axes together, and return the local minima along that line, best first."""
@@ -182,7 +186,7 @@ class Search:
                 point = self._improved(point, stencil)
                 advance()
                 for other in known:
-                    if abs(point - other).max() < WIDEST_STENCIL / 2 and self.score(other) <= self.score(point):
+                    if abs(point - other).max() < WIDEST_STENCIL and self.score(other) <= self.score(point):
                         return other
                 moved, gain = abs(point - before).max(), score - self.score(point)
                 # A gain far below one row's share of the score means nothing.
