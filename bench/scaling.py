@@ -80,12 +80,12 @@ def memory_row(n=5 * 10**7):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         error = grid_error(grid, X, h, "numpy")
-    note = f"{peak / 2**20:.0f} MiB allocated at the peak; target 1 GiB"
+    note = f"{peak / 2**20:.0f} MiB allocated at the peak, by tracemalloc, which slows the run; target 1 GiB"
     case = f"{n:.0e} float32 points, memory map to a 512² grid"
     return Row(case, seconds, error=error, note=note, met=peak < 2**30 and error <= RTOL)
 
 
-def dask_row(n=800_000, m=20_000, d=6):
+def dask_row(n=800_000, m=10_000, d=6):
     import dask.array as da
     from distributed import Client, LocalCluster
 
