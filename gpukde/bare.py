@@ -1,5 +1,6 @@
 """The bare kernel sum."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,11 @@ import numpy as np
 from gpukde.backends import get_backend
 from gpukde.bandwidth import Window, check_bandwidth
 from gpukde.base import weighted_sample
+from gpukde.batches import batch_size, joined
 from gpukde.inputs import Library, check_rtol, check_same_rows, read_table
 from gpukde.kernels import get_kernel
 from gpukde.metrics import norm_exponent
+from gpukde.streaming import table_shape
 from gpukde.sums import Queries, Term
 
 LOG_UNDERFLOW = -720.0
@@ -33,6 +36,15 @@ def kernel_sum(
     largest value, each column being measured against its own largest.
     """
     profile, p, rtol, engine = get_kernel(kernel), norm_exponent(metric), check_rtol(rtol), get_backend(backend)
+    (m, d), n = table_shape(queries), table_shape(points)[0]
+    columns = d + 1 + table_shape(values)[1]
+    part = partial(kernel_sum, bandwidth=bandwidth, kernel=kernel, metric=metric, rtol=rtol, backend=backend)
+    if size := batch_size(engine, m, columns):
+        return joined([part(queries[k : k + size], points, values) for k in range(0, m, size)])
+    if size := batch_size(engine, n, columns):
+        check_same_rows("values", n if values is None else len(values), n, "points")
+        spans = (slice(k, k + size) for k in range(0, n, size))
+        return sum(part(queries, points[span], None if values is None else values[span]) for span in spans)
     xp, table = engine.xp, read_table(points, "points", engine)
     at = read_table(queries, "queries", engine, allow_empty=True).array
     n, d = table.array.shape

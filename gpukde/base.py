@@ -61,10 +61,10 @@ class TableEstimator(BaseEstimator):
         self._note_columns(X, table.array.shape[1])
         return backend, table, weights
 
-    def _read_chunks(self, X: Any, sample_weight: Any, y: Any = None) -> tuple[Chunked, Responses | None] | None:
+    def _read_chunks(self, X: Any, sample_weight: Any, y: Any = None, scaled: bool = True) -> tuple[Chunked, Responses | None] | None:
         """Return the rows in chunks and y's scaling, or None if they are better held whole, by `_read_rows`."""
         self.__dict__.pop("_sample", None)
-        found = read_chunks(X, sample_weight, y, self.backend)
+        found = read_chunks(X, sample_weight, y, self.backend, scaled)
         if found is not None:
             self._note_columns(X, len(found[0].points.low))
         return found

@@ -7,14 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpukde.backends import HOST
+from gpukde.backends.protocol import Backend
 from gpukde.backends.values import Points
 from gpukde.bandwidth import Window
 from gpukde.batches import by_rows, by_slabs
 from gpukde.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
 from gpukde.grid import Grid
-from gpukde.inputs import Library
+from gpukde.inputs import Library, is_dask, read_weights
 from gpukde.selection import Loss
 from gpukde.selection.criteria import SquaredError, value_terms
+from gpukde.streaming import is_streamed
 from gpukde.sums import Array, Summable, Sums
 from gpukde.supervised import SupervisedEstimator
 
@@ -34,8 +37,7 @@ class WeightedBrierScore(Loss):
     continuous: bool = False
 
     def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
-        classes = range(1, len(self.stakes) + 1)
-        totals = np.array([float(sample.points.amounts(column).sum()) for column in classes])
+        totals = sample.row_means(lambda xp, rows: list(rows.values)) * sample.total_weight  # type: ignore[arg-type]
 
         def squares(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
             stakes = xp.asarray(self.stakes[:, None])
@@ -78,19 +80,15 @@ class KernelClassifier(AccuracyMixin, SupervisedEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), with their labels, (n,): integers, booleans or strings."""
         self._read_settings()
+        if self._works_in_chunks and not is_dask(X) and is_streamed(X, None, self.backend):
+            self.__dict__.pop("_sample", None)
+            indicators = self._read_classes(y, len(X), HOST, read_weights(sample_weight, len(X), HOST), 2)
+            if chunks := self._read_chunks(X, sample_weight, indicators.T, scaled=False):
+                self._fit_chunks(chunks[0], self._selection_loss)
+                return self
         backend, table, weights = self._read_rows(X, sample_weight)
-        xp, n = backend.xp, len(table.array)
-        self.classes_, codes = read_labels(y, n, backend, weights, type(self).__name__)
-        self._costs, count = check_loss(self.loss, self.classes_), len(self.classes_)
-        if (needed := 24 * n * count) > 2**27 and needed > backend.free_memory():
-            raise ValueError(
-                f"y has {count:,} classes, whose sums over {n:,} rows need {needed / 2**30:,.1f} GiB, more than is "
-                "free. Merge classes, or use KNeighborsClassifier."
-            )
-        self._frequencies = backend.to_host(xp.bincount(codes, weights, count)).astype(np.float64)
-        indicators = (codes == xp.arange(count)[:, None]).astype(np.float64)
-        by_plugin = isinstance(self.bandwidth, str) and self.bandwidth == "plugin"
-        self._fit_rows(backend, table, weights, indicators, self._brier_score(None if by_plugin else self._costs))
+        indicators = self._read_classes(y, len(table.array), backend, weights, 24).astype(np.float64)
+        self._fit_rows(backend, table, weights, indicators, self._selection_loss)
         return self
 
     @by_rows
@@ -128,6 +126,24 @@ class KernelClassifier(AccuracyMixin, SupervisedEstimator):
     @property
     def _sums_per_query(self) -> int:
         return 1 + len(self.classes_)
+
+    def _read_classes(self, y: Any, n: int, backend: Backend, weights: Array | None, entry_bytes: int) -> Array:
+        """Set the classes, their costs and their frequencies, and return the (classes, n) indicators."""
+        xp = backend.xp
+        self.classes_, codes = read_labels(y, n, backend, weights, type(self).__name__)
+        self._costs, count = check_loss(self.loss, self.classes_), len(self.classes_)
+        if (needed := entry_bytes * n * count) > 2**27 and needed > backend.free_memory():
+            raise ValueError(
+                f"y has {count:,} classes, whose sums over {n:,} rows need {needed / 2**30:,.1f} GiB, more than is "
+                "free. Merge classes, or use KNeighborsClassifier."
+            )
+        self._frequencies = backend.to_host(xp.bincount(codes, weights, count)).astype(np.float64)
+        return codes == xp.arange(count)[:, None]
+
+    @property
+    def _selection_loss(self) -> Loss:
+        by_plugin = isinstance(self.bandwidth, str) and self.bandwidth == "plugin"
+        return self._brier_score(None if by_plugin else self._costs)
 
     def _brier_score(self, costs: np.ndarray | None) -> Loss:
         count = len(self.classes_)

@@ -63,10 +63,10 @@ def require_room(X: Any, backend: Backend, owner: str) -> None:
         )
 
 
-def read_chunks(X: Any, weights: Any, y: Any, backend_name: str) -> tuple[Chunked, Responses | None] | None:
-    """Return the rows in chunks and the scaling of y, if there is one; or None if the rows are better held whole."""
+def read_chunks(X: Any, weights: Any, y: Any, backend_name: str, scaled: bool = True) -> tuple[Chunked, Responses | None] | None:
+    """Return the rows in chunks and y's scaling, if it is ``scaled``; or None if the rows are better held whole."""
     on_dask = inputs.is_dask(X) or inputs.is_dask(weights) or inputs.is_dask(y)
-    if not (on_dask or _is_streamed(X, y, backend_name)):
+    if not (on_dask or is_streamed(X, y, backend_name)):
         return None
     if isinstance(weights, Real):
         weights = inputs.read_weights(weights, 1, HOST)
@@ -94,7 +94,7 @@ def read_chunks(X: Any, weights: Any, y: Any, backend_name: str) -> tuple[Chunke
         survey = surveyed.total(_merged, _survey, names, min(1.0, wanted / survey.kept))
     d = source.tables[0].shape[1]
     flat = arrays[2] is not None and arrays[2].ndim == 1
-    responses = None if y is None else Responses.spanning(y, survey.low[d:], survey.high[d:], flat)
+    responses = None if y is None or not scaled else Responses.spanning(y, survey.low[d:], survey.high[d:], flat)
     return _chunked(source, survey, responses), responses
 
 
@@ -117,7 +117,7 @@ def _chunked(source: Source, survey: Survey, responses: Responses | None) -> Chu
     )
 
 
-def _is_streamed(X: Any, y: Any, backend_name: str) -> bool:
+def is_streamed(X: Any, y: Any, backend_name: str) -> bool:
     n, d = table_shape(X)
     needed = n * row_bytes(d + table_shape(y)[1])
     if needed <= sizes.SMALL_BYTES:

@@ -40,7 +40,7 @@ def chunked(backend, engine, monkeypatch, tmp_path):
             None if a is None else mapped(tmp_path, a, name) for a, name in zip((X, weights, y), "Xwy", strict=True)
         ]
         shrink_memory(monkeypatch, engine, size, X.shape[1] + (weights is not None) + (y is not None))
-        monkeypatch.setattr(streaming, "_is_streamed", lambda *_: True)
+        monkeypatch.setattr(streaming, "is_streamed", lambda *_: True)
         sample, _ = streaming.read_chunks(*arrays, backend)
         assert sample.source.count == -(-len(X) // size) > 1
         return sample

@@ -118,6 +118,25 @@ def test_batches_and_slabs_serve_estimators_that_hold_their_rows(backend, engine
         assert_array_equal(np.concatenate(slabbed.axes), np.concatenate(grid.axes))
 
 
+def test_a_streamed_classifier_equals_that_in_memory(backend, streamed, data):
+    X, labels, weights = data[0], np.digitize(data[1], [49.5, 50.5]), data[2]
+    make = partial(gpukde.KernelClassifier, 0.4, loss=[[0, 1, 1], [5, 0, 5], [1, 1, 0]])
+    whole = make(backend="numpy").fit(X, labels, weights)
+    expected = whole.predict_proba(X[:20]), whole.cv_scores([0.3])
+    model = streamed(make(backend=backend), X, labels, weights)
+
+    assert_close(model.predict_proba(X[:20]), expected[0])
+    assert_close(model.cv_scores([0.3]), expected[1])
+
+
+def test_the_bare_sum_streams_its_points_and_queries(backend, engine, monkeypatch, data):
+    X, values = data[0], data[2]
+    shrink_memory(monkeypatch, engine, 40, 4)
+    found = gpukde.kernel_sum(X[:100], X, values, bandwidth=0.4, backend=backend)
+
+    assert_allclose(found, np.exp(oracle.log_weights(X[:100], X, 0.4)) @ values, rtol=1e-5)
+
+
 def test_empty_windows_of_all_batches_are_counted_in_one_warning(backend, streamed, data):
     model = streamed(KernelRegression(1.0, kernel="epanechnikov", backend=backend), *data)
     with pytest.warns(gpukde.EmptyWindowWarning, match="100 of 200 queries") as caught:
