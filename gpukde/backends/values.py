@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -163,6 +164,14 @@ class Sums:
         if log_floor is not None:
             size = xp.maximum(size, xp.exp(xp.clip(log_floor - self.log_scale, -745, 700)))
         return xp.flatnonzero(~(self.error <= ACCEPTED_SHARE * rtol * size))
+
+    def settled(self, xp: Any, rtol: float, queries: Queries, redo: Callable[[Queries], "Sums"]) -> "Sums":
+        """Return this fast pass, with the queries that miss the tolerance redone."""
+        missed = self.missed(xp, rtol, queries.log_floor)
+        self.error = None
+        if len(missed):
+            self.put(missed, redo(queries.take(missed)))
+        return self
 
     def _holds_something(self) -> Array:
         return self.total != 0 if self.error is None else (self.total != 0) | (self.error != 0)

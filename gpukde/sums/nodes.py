@@ -35,6 +35,12 @@ class Nodes:
             numbers = self.xp.arange(start, stop) if index is None else index[start:stop]
             yield numbers, self(numbers)
 
+    def settle(self, sums: Sums, rtol: float, redo: Callable[[Queries], Sums], log_floor: float | None) -> Sums:
+        """Return a fast pass over all the nodes, with those that miss the tolerance redone."""
+        missed = sums.missed(self.xp, rtol, log_floor)
+        sums.error = None
+        return self.fill(sums, redo, log_floor, missed)
+
     def fill(
         self, sums: Sums, evaluate: Callable[[Queries], Sums], log_floor: float | None, index: Array | None
     ) -> Sums:

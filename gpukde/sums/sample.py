@@ -16,8 +16,8 @@ from gpukde.bandwidth import Window, log_determinant, whitening
 from gpukde.sums import intervals
 from gpukde.sums.cloud import Cloud
 from gpukde.sums.lattice import plan as lattice_plan
-from gpukde.sums.lattice import run as lattice
-from gpukde.sums.lattice.plan import Plan, Planner, Spread
+from gpukde.sums.lattice import sampled
+from gpukde.sums.lattice.plan import Spread
 from gpukde.sums.nodes import Nodes
 from gpukde.sums.summable import Summable
 
@@ -48,7 +48,7 @@ class Sample(Summable):
         total_weight = float(len(coordinates) if weights is None else weights.sum())
         self.points = Points(coordinates, weights, values, total_weight, self.cloud.low, self.cloud.high)
         self._ordered: tuple[np.ndarray, Any] | None = None
-        self._spread: tuple[Spread, Sample | None] | None = None
+        self.last_spread: tuple[Spread, Sample | None] | None = None
         self._whitened: tuple[np.ndarray, Sample] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -119,48 +119,47 @@ class Sample(Summable):
         request = Request(window, plain_terms(window, terms), rtol)
         if (sums := self.fast_grid_sums(axes, request)) is None:
             return super().grid_sums(axes, window, rtol, terms, log_floor)
-        missed = sums.missed(self.xp, rtol, log_floor)
-        sums.error = None
-        return Nodes(self.xp, axes).fill(sums, lambda queries: self.careful(queries, request), log_floor, missed)
+        return Nodes(self.xp, axes).settle(sums, rtol, lambda queries: self.careful(queries, request), log_floor)
 
     def fast_sums(self, queries: Queries, request: Request) -> Sums:
         """Return a fast pass alone, with its error estimates. The bandwidth is not a matrix."""
         request = replace(request, terms=plain_terms(request.window, request.terms))
         if queries.radii is not None or queries.origins is not None or not len(queries):
             return replace(self.careful(queries, request), error=self.xp.zeros(len(queries)))
-        return self._without_pairs(queries, request) or self._tiles(queries, request)[0]
+        return self._without_pairs(queries, request) or self.tile_sums(queries, request)[0]
 
     def fast_grid_sums(self, axes: Sequence[np.ndarray], request: Request) -> Sums | None:
         """Return a fast pass over a grid, with its error estimates, or None if its nodes are best taken as points."""
         nodes, request = Nodes(self.xp, axes), replace(request, terms=plain_terms(request.window, request.terms))
         separable = len(axes) > 1 and request.window.bandwidth.ndim == 1 and lattice_plan.applies(request)
-        plan = self._planner(request).on_grid(axes) if separable and len(self) * nodes.count > DIRECT_PAIRS else None
-        return self._lattice_grid(plan, nodes, request) if plan else None
+        plan = (
+            sampled.planner(self, request).on_grid(axes)
+            if separable and len(self) * nodes.count > DIRECT_PAIRS
+            else None
+        )
+        return sampled.on_grid(self, plan, axes, request) if plan else None
 
     def pair_totals(self, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> np.ndarray:
         if window.bandwidth.ndim == 2:
             sample, _, plain = self.whiten(self.own_queries(False), window)
             return sample.pair_totals(plain, rtol, terms)
         request = Request(window, tuple(terms), rtol)
-        plan = (
-            self._planner(request).over_pairs()
-            if lattice_plan.applies(request) and len(self) ** 2 > DIRECT_PAIRS
-            else None
-        )
-        if plan is None:
-            return super().pair_totals(window, rtol, terms)
-        log.debug("lattice")
-        source, rest = self._spread_for(plan, request)
-        totals = lattice.over_pairs(self.backend, source, request)
-        if rest is not None:
-            totals += 2 * self.totals_at(rest, window, rtol, terms) - rest.totals_at(rest, window, rtol, terms)
-        return totals
+        worthwhile = lattice_plan.applies(request) and len(self) ** 2 > DIRECT_PAIRS
+        plan = sampled.planner(self, request).over_pairs() if worthwhile else None
+        return sampled.over_pairs(self, plan, request) if plan else super().pair_totals(window, rtol, terms)
 
     def nearest(self, queries: Queries, k: int, p: float = 2.0, after: Neighbours | None = None) -> Neighbours:
         """Return the k nearest points, by distance and then by row, that come after ``after`` in that order."""
         d = len(self.points.low)
         tree = self.tree(np.ones(d), len(queries) * CAREFUL_SLOWDOWN)
         return self.backend.nearest(tree, queries, k, 2.0 if d == 1 else p, after)
+
+    def tile_sums(self, queries: Queries, request: Request, stretches: Sequence[float] = (1.0,)) -> list[Sums]:
+        """Return the tiled fast pass at the window times each stretch."""
+        log.debug("tiles")
+        # Other windows cost more for each pair, or skip more, so ordering pays sooner.
+        tree = self.tree(request.window.bandwidth, len(queries) * (1 if request.window.is_normal else 5))
+        return self.backend.tile_sums(tree, queries, request, stretches)
 
     def careful(self, queries: Queries, request: Request, path: str = "careful") -> Sums:
         if not len(queries):
@@ -201,12 +200,8 @@ class Sample(Summable):
         xp, points, matrix = self.xp, self.points, whitening(window.bandwidth)
         cached = self._whitened
         if cached is None or not np.allclose(cached[0] / cached[0][0, 0], matrix / matrix[0, 0], rtol=1e-14, atol=0):
-            cached = (
-                matrix,
-                Sample(
-                    self.backend, self._centred(points.coordinates) @ xp.asarray(matrix), points.weights, points.values
-                ),
-            )
+            whitened = self._centred(points.coordinates) @ xp.asarray(matrix)
+            cached = matrix, Sample(self.backend, whitened, points.weights, points.values)
             self._whitened = cached
         used, sample = cached
 
@@ -222,23 +217,13 @@ class Sample(Summable):
         return coordinates - self.xp.asarray(np.median(self.cloud.probe, axis=0))
 
     def _settled(self, sums: Sums, queries: Queries, request: Request) -> Sums:
-        missed = sums.missed(self.xp, request.rtol, queries.log_floor)
-        sums.error = None
-        if len(missed):
-            sums.put(missed, self.careful(queries.take(missed), request))
-        return sums
+        return sums.settled(self.xp, request.rtol, queries, lambda missed: self.careful(missed, request))
 
     def _one_pass(self, queries: Queries, group: list[tuple[int, Request]]) -> Iterator[tuple[int, Sums]]:
         widest = group[-1][1]
         stretches = [request.window.stretch_from(widest.window) or 1.0 for _, request in group]
-        for (index, request), sums in zip(group, self._tiles(queries, widest, stretches), strict=True):
+        for (index, request), sums in zip(group, self.tile_sums(queries, widest, stretches), strict=True):
             yield index, self._settled(sums, queries, request)
-
-    def _tiles(self, queries: Queries, request: Request, stretches: Sequence[float] = (1.0,)) -> list[Sums]:
-        log.debug("tiles")
-        # Other windows cost more for each pair, or skip more, so ordering pays sooner.
-        tree = self.tree(request.window.bandwidth, len(queries) * (1 if request.window.is_normal else 5))
-        return self.backend.tile_sums(tree, queries, request, stretches)
 
     def _without_pairs(self, queries: Queries, request: Request) -> Sums | None:
         """Return a fast pass that does not visit pairs, where one applies and beats tiles."""
@@ -254,66 +239,8 @@ class Sample(Summable):
         if not lattice_plan.applies(request):
             return None
         own = queries.coordinates is self.points.coordinates
-        plan = self._planner(request).at_points(self.cloud if own else Cloud(self.backend, queries.coordinates))
-        return self._lattice_points(plan, queries, request) if plan else None
-
-    def _planner(self, request: Request) -> Planner:
-        return Planner(self.cloud, self.points.total_weight, self._spread[0] if self._spread else None, request)
-
-    def _spread_for(self, plan: Plan, request: Request) -> tuple[Spread, "Sample | None"]:
-        """Return the plan's spread, and the sample of the points outside it."""
-        cached, source = self._spread, plan.source
-        if cached is not None and cached[0] is source:
-            return cached
-        if not isinstance(source, Spread):
-            log.debug("spread")
-            source = lattice.spread(self.backend, self.points, request, plan.design, source)
-        cached = source, None if source.outside is None else self.take(source.outside)
-        self.backend.synchronize()
-        self._spread = cached
-        return cached
-
-    def _lattice_points(self, plan: Plan, queries: Queries, request: Request) -> Sums:
-        log.debug("lattice")
-        assert plan.target is not None
-        xp, target = self.xp, plan.target.frame
-        source, rest = self._spread_for(plan, request)
-        reach = lattice.reach(source, request, target)
-        sums = lattice.at_points(self.backend, self.points, source, target, queries.coordinates, request, reach)
-        outside = None if plan.target.covers else target.outside(queries.coordinates, xp)
-        if rest is not None:
-            near = rest._may_reach(source, queries.coordinates, reach * request.window.bandwidth)
-            near = xp.flatnonzero(near if outside is None else near & ~outside)
-            rest._add_to(sums, near, queries.coordinates[near], request)
-        if queries.exclude is not None:
-            lattice.leave_out(self.backend, self.points, queries, request, sums)
-        if outside is not None and len(outside := xp.flatnonzero(outside)):
-            sums.put(outside, self._tiles(queries.take(outside), request)[0])
-        return sums
-
-    def _lattice_grid(self, plan: Plan, nodes: Nodes, request: Request) -> Sums:
-        log.debug("lattice")
-        source, rest = self._spread_for(plan, request)
-        reach = lattice.reach(source, request)
-        sums = lattice.on_grid(self.backend, self.points, source, nodes.axes, request, reach)
-        if rest is not None:
-            for numbers, coordinates in nodes.batches(None):
-                near = self.xp.flatnonzero(rest._may_reach(source, coordinates, reach * request.window.bandwidth))
-                rest._add_to(sums, numbers[near], coordinates[near], request)
-        return sums
-
-    def _may_reach(self, source: Spread, coordinates: Array, reach: np.ndarray) -> Array:
-        """Return which coordinates may lie within reach of these points, which are all outside the spread."""
-        near = source.frame.outside(coordinates, self.xp, reach)
-        for k, (low, high) in enumerate(zip(self.points.low - reach, self.points.high + reach, strict=True)):
-            near &= (coordinates[:, k] > low) & (coordinates[:, k] < high)
-        return near
-
-    def _add_to(self, sums: Sums, index: Array, coordinates: Array, request: Request) -> None:
-        if len(index):
-            known = sums.take(index)
-            more = self._tiles(Queries(coordinates, log_floor=known.log_total(self.xp)), request)[0]
-            sums.put(index, known.plus(more, self.xp))
+        plan = sampled.planner(self, request).at_points(self.cloud if own else Cloud(self.backend, queries.coordinates))
+        return sampled.at_points(self, plan, queries, request) if plan else None
 
 
 def restore(backend_name: str, *arrays: np.ndarray | None) -> Sample:

@@ -78,11 +78,9 @@ class CudaBackend:
             outlook = wide.Outlook(tree, queries, request.window)
             if outlook.wants_double(request):
                 [sums] = wide.wide_sums(tree, queries, request, [1.0], outlook, "double")
-                missed = sums.missed(self.xp, request.rtol, queries.log_floor)
-                sums.error = None
-                if len(missed):
-                    sums.put(missed, search.careful_sums(tree, queries.take(missed), request))
-                return sums
+                return sums.settled(
+                    self.xp, request.rtol, queries, lambda rest: search.careful_sums(tree, rest, request)
+                )
         return search.careful_sums(tree, queries, request)
 
     def nearest(self, tree: Tree, queries: Queries, k: int, p: float, after: Neighbours | None) -> Neighbours:

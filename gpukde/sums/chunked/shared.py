@@ -16,7 +16,7 @@ from gpukde.sums.chunked.chunk import Chunk, Rows
 from gpukde.sums.chunked.source import CHUNK_BYTES
 from gpukde.sums.chunked.tasks import Gathered, every_query, gathered, scored
 from gpukde.sums.cloud import Cloud
-from gpukde.sums.lattice import run
+from gpukde.sums.lattice import run, sampled
 from gpukde.sums.lattice.layout import Layout
 from gpukde.sums.lattice.plan import Plan, Planner, Spread
 from gpukde.sums.nodes import Nodes
@@ -211,5 +211,5 @@ def _add_rest(
     if not lattice.rest:
         return
     xp, rest = backend.xp, Rows.joined(backend.xp, lattice.rest).sample(backend)
-    near = xp.flatnonzero(rest._may_reach(lattice.spread, coordinates, reach * request.window.bandwidth))
-    rest._add_to(sums, index[near], coordinates[near], request)
+    near = xp.flatnonzero(sampled.may_reach(rest, lattice.spread, coordinates, reach * request.window.bandwidth))
+    sampled.add_rest(rest, sums, index[near], coordinates[near], request)

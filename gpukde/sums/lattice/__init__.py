@@ -6,5 +6,5 @@ goes straight to the user's axes. Every weight is positive and the trapezoid rul
 is relative, pair by pair, out to a known reach.
 
 `design` sizes the windows, `layout` places the lattice, `blur` applies the matrices, `plan` weighs the cost against
-tiles, and `run` carries a plan out.
+tiles, `run` carries a plan out, and `sampled` adds the points and queries that the lattice leaves to tiles.
 """

@@ -1,7 +1,7 @@
 """Carrying out a lattice plan: spread, blur, gather."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from gpukde.sums.lattice.plan import Spread
 
 # Grids are blurred in units of exp(−GRID_BOOST) along each axis, which keeps a density of 1e-300 clear of underflow.
 GRID_BOOST = 100.0
+
+Through = Callable[..., AxisBlur]
 
 
 def _floor(single: bool) -> float:
@@ -42,61 +44,75 @@ def _blurred(
     request: Request,
     targets: Sequence[Frame | np.ndarray],
     limit: float,
-    boost: float = 0.0,
-) -> list[Array]:
+    boost: float,
+    through: Through,
+) -> Array:
+    """Return the terms' fields at the targets, stacked."""
     axes = [
-        AxisBlur(backend.xp, source.frame, target, k, float(h), limit, source.design.tail, boost)
+        through(backend.xp, source.frame, target, k, float(h), limit, source.design.tail, boost)
         for k, (target, h) in enumerate(zip(targets, request.window.bandwidth, strict=True))
     ]
-    return blur(source.fields, axes, request.terms)
-
-
-def _with_error(
-    backend: Backend,
-    points: Points,
-    request: Request,
-    single: bool,
-    scaled: Array,
-    limit: float,
-    log_scale: float,
-    floor: float,
-) -> Sums:
-    floor += points.total_weight * math.exp(-0.5 * limit**2 - log_scale) * max(limit, 1) ** request.order
-    error = scaled[0] * relative_error(request, single)
-    error += floor
-    return Sums(backend.xp.full(scaled.shape[1], log_scale), scaled, error)
+    fields = blur(source.fields, axes, request.terms)
+    return fields[0][None] if len(fields) == 1 else backend.xp.stack(fields)
 
 
 def at_points(
-    backend: Backend, points: Points, source: Spread, target: Frame, queries: Array, request: Request, limit: float
+    backend: Backend,
+    points: Points,
+    source: Spread,
+    target: Frame,
+    queries: Array,
+    request: Request,
+    limit: float,
+    through: Through = AxisBlur,
+    copies: int = 1,
 ) -> Sums:
-    """Return the sums over the spread points, at the queries inside ``target``."""
-    fields = _blurred(backend, source, request, [target] * len(target.steps), limit)
-    scaled = backend.gather(queries, fields[0][None] if len(fields) == 1 else backend.xp.stack(fields), target)
+    """Return the sums over the spread points, at the queries inside ``target``.
+
+    ``through`` makes each axis's blur. If it adds images, each point counts up to ``copies`` times.
+    """
+    fields = _blurred(backend, source, request, [target] * len(target.steps), limit, 0.0, through)
     single = source.frame.single or target.single
-    return _with_error(backend, points, request, single, scaled, limit, 0.0, len(points) * _floor(single))
+    floor = len(points) * _floor(single) + _beyond_reach(points, request, limit, 0.0)
+    return _estimate(backend, request, single, backend.gather(queries, fields, target), 0.0, copies * floor)
 
 
 def on_grid(
-    backend: Backend, points: Points, source: Spread, axes: Sequence[np.ndarray], request: Request, limit: float
+    backend: Backend,
+    points: Points,
+    source: Spread,
+    axes: Sequence[np.ndarray],
+    request: Request,
+    limit: float,
+    through: Through = AxisBlur,
+    copies: int = 1,
 ) -> Sums:
     """Return the sums over the spread points at every node, in C order."""
-    xp, log_scale = backend.xp, -GRID_BOOST * len(axes)
-    fields = _blurred(backend, source, request, axes, limit, GRID_BOOST)
-    scaled = fields[0].reshape(1, -1) if len(fields) == 1 else xp.stack(fields).reshape(len(fields), -1)
+    log_scale, single = -GRID_BOOST * len(axes), source.frame.single
+    scaled = _blurred(backend, source, request, axes, limit, GRID_BOOST, through).reshape(len(request.terms), -1)
     floor = points.total_weight * 1e-300 * math.exp(-log_scale - GRID_BOOST)
+    floor += _beyond_reach(points, request, limit, log_scale)
     # A light point's window underflows where a far node needs it most.
-    if points.weights is not None and float(points.weights.min()) < (1e-10 if source.frame.single else 1e-200):
-        floor += len(points) * _floor(source.frame.single) * math.exp(-log_scale)
-    return _with_error(backend, points, request, source.frame.single, scaled, limit, log_scale, floor)
+    if points.weights is not None and float(points.weights.min()) < (1e-10 if single else 1e-200):
+        floor += len(points) * _floor(single) * math.exp(-log_scale)
+    return _estimate(backend, request, single, scaled, log_scale, copies * floor)
 
 
-def over_pairs(backend: Backend, source: Spread, request: Request) -> np.ndarray:
+def over_pairs(backend: Backend, source: Spread, request: Request, through: Through = AxisBlur) -> np.ndarray:
     """Return each term's weighted sum over all pairs of the spread points."""
-    fields = _blurred(
-        backend, source, request, [source.frame] * len(source.frame.steps), min(reach(source, request), 12.0)
-    )
+    limit = min(reach(source, request), 12.0)
+    fields = _blurred(backend, source, request, [source.frame] * len(source.frame.steps), limit, 0.0, through)
     return np.array([float(backend.xp.vdot(source.fields[0], field)) for field in fields])
+
+
+def _beyond_reach(points: Points, request: Request, limit: float, log_scale: float) -> float:
+    return points.total_weight * math.exp(-0.5 * limit**2 - log_scale) * max(limit, 1) ** request.order
+
+
+def _estimate(backend: Backend, request: Request, single: bool, scaled: Array, log_scale: float, floor: float) -> Sums:
+    error = scaled[0] * relative_error(request, single)
+    error += floor
+    return Sums(backend.xp.full(scaled.shape[1], log_scale), scaled, error)
 
 
 def leave_out(backend: Backend, points: Points, queries: Queries, request: Request, sums: Sums) -> None:
