@@ -8,7 +8,7 @@ from scipy.optimize import brentq, minimize
 from scipy.stats import gaussian_kde, norm
 
 from gpukde import KernelDensity
-from gpukde.selection import SelectionWarning, budget
+from gpukde.selection import Selection, SelectionWarning, budget, summary
 from tests import oracle
 
 SELECTORS = ["auto", "plugin", "lscv", "mlcv", "silverman", "scott", "normal_reference"]
@@ -115,6 +115,20 @@ def test_record_holds_the_criterion_and_the_choice_is_its_best(rng, criterion, k
     assert selection.scanned.sum() > 10
     assert_allclose(selection.scores, model.cv_scores(selection.candidates, criterion), rtol=1e-5, atol=1e-7)
     assert_array_equal(selection.candidates[(sign * selection.scores).argmin()], model.bandwidth_)
+
+
+def test_record_prints_on_one_line():
+    record = Selection(np.array([0.5, 2.0]), "lscv", np.ones((40, 2)), np.zeros(40), "lscv", subsample=900)
+    assert repr(record) == "Selection(method='lscv', bandwidth=[0.5, 2.0], criterion='lscv', tried=40, subsample=900)"
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_statistics_of_large_tables_stay_on_the_backend_and_agree(backend, monkeypatch, rng, weighted):
+    X, weights = rng.normal(size=(60, 2)).round(2), rng.uniform(0.5, 1, 60) if weighted else None
+    X[::3, 0], X[1] = 0, 1e5
+    expected = chosen("plugin", X, weights, bandwidth_form="full")
+    monkeypatch.setattr(summary, "MOST_HOST_NUMBERS", 0)
+    assert_allclose(chosen("plugin", X, weights, bandwidth_form="full", backend=backend), expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize("form", ["diagonal", "full"])

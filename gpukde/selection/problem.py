@@ -89,7 +89,7 @@ class Loss(ABC):
         """Return the mean leave-one-out loss for each window."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Selection:
     """How a bandwidth was chosen.
 
@@ -113,6 +113,12 @@ class Selection:
     scanned: np.ndarray | None = None
     subsample: int | None = None
     fallback: str | None = None
+
+    def __repr__(self) -> str:
+        bandwidth = self.bandwidth.tolist() if isinstance(self.bandwidth, np.ndarray) else self.bandwidth
+        shown = {"method": self.method, "bandwidth": bandwidth, "criterion": self.criterion, "tried": len(self.scores)}
+        shown |= {"subsample": self.subsample, "fallback": self.fallback}
+        return f"Selection({', '.join(f'{name}={value!r}' for name, value in shown.items() if value is not None)})"
 
     @staticmethod
     def by_rule(bandwidth: np.ndarray, method: str) -> "Selection":

@@ -98,7 +98,7 @@ def _draws(rng: np.random.Generator, ordered: np.ndarray, count: int) -> np.ndar
 
 def _counted_once(summary: Summary) -> Sample:
     sample, xp, x = summary.sample, summary.xp, _coordinates(summary.sample)
-    if any(column.levels == len(sample) for column in summary.columns) or _distinct(xp, x) == len(sample):
+    if not summary.may_repeat or _distinct(xp, x) == len(sample):
         return sample
     rows, counts, weights = _groups(sample, x)
     masses = weights > POINT_MASS * sample.points.total_weight

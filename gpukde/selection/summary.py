@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from gpukde.backends import get_backend
 from gpukde.backends.values import Points
 from gpukde.inputs import describe_column
 from gpukde.selection.problem import Problem
-from gpukde.sums import Array, Summable
+from gpukde.sums import Array, Sample, Summable
 
 NORMAL_IQR = 1.349
 # Values that differ by this share of their size are one value, reached by different arithmetic.
@@ -29,6 +30,7 @@ STRAY_WIDTHS = 2.0
 NORMAL_SPAN = 4.6
 COLLINEAR = 1e-10
 MOST_STREAMED_CORRELATIONS = 8
+MOST_HOST_NUMBERS = 2**21
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,13 @@ class Summary:
 
     @functools.cached_property
     def columns(self) -> list[Column]:
-        return [read_column(self.xp, self.points.coordinates[:, k], self.points.weights) for k in range(self.d)]
+        xp, points = self._near.xp, self._near.plain.points
+        return [read_column(xp, points.coordinates[:, k], points.weights) for k in range(self.d)]
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether two rows can be identical."""
+        return all(column.levels < len(self.sample) for column in self.columns)
 
     @property
     def steps(self) -> np.ndarray:
@@ -117,8 +125,8 @@ class Summary:
     @functools.cached_property
     def deviations(self) -> np.ndarray:
         """The standard deviations, with ``ddof=1`` at equal weights."""
-        centred, freedom = self._centring, max(1 - 1 / self.rows.effective_size, 1e-16)
-        squares = self.rows.row_means(lambda xp, rows: [x * x for x in centred(rows)])
+        centred, freedom = self._centring, max(1 - 1 / self._near.effective_size, 1e-16)
+        squares = self._near.row_means(lambda xp, rows: [x * x for x in centred(rows)])
         return self._ranges * np.sqrt(squares / freedom)
 
     @functools.cached_property
@@ -128,8 +136,9 @@ class Summary:
             products = self.rows.row_means(lambda xp, rows: [x * y for x, y in product(centred(rows), repeat=2)])
             products = products.reshape(self.d, self.d)
         else:
-            table = self.xp.stack(centred(self.points))
-            products = self.sample.backend.to_host((table * self.points.amounts(0)) @ table.T)
+            near = self._near.plain
+            table = near.xp.stack(centred(near.points))
+            products = near.backend.to_host((table * near.points.amounts(0)) @ table.T)
         sizes = np.sqrt(np.maximum(products.diagonal(), 1e-300))
         correlation = (products + products.T) / 2 / sizes / sizes[:, None]
         np.fill_diagonal(correlation, 1.0)
@@ -162,6 +171,15 @@ class Summary:
         inner = self.sample.take(self.xp.flatnonzero(kept))
         return Summary(inner) if (varies(inner) == varies(self.sample)).all() else self
 
+    @functools.cached_property
+    def _near(self) -> Summable:
+        """The rows, on the host if they are few enough. On a GPU each kind of operation costs a compilation."""
+        points, to_host = self.points, self.sample.backend.to_host
+        if self.xp is np or len(self.sample) < len(self.rows) or points.coordinates.size > MOST_HOST_NUMBERS:
+            return self.rows
+        weights = None if points.weights is None else to_host(points.weights)
+        return Sample(get_backend("numpy"), to_host(points.coordinates), weights, None, (points.low, points.high))
+
     @property
     def _ranges(self) -> np.ndarray:
         return np.where(self.points.high > self.points.low, self.points.high - self.points.low, 1.0)
@@ -176,7 +194,7 @@ class Summary:
 
         near = self.sample.backend.to_host(self.points.coordinates[len(self.sample) // 2])
         shifted = about(near.tolist())
-        return about((near + self._ranges * self.rows.row_means(lambda xp, rows: shifted(rows))).tolist())
+        return about((near + self._ranges * self._near.row_means(lambda xp, rows: shifted(rows))).tolist())
 
 
 def varies(sample: Summable) -> np.ndarray:

@@ -19,6 +19,7 @@ from gpukde.selection.rules import pooled
 from gpukde.selection.search import Criterion, Search
 from gpukde.selection.space import Space, parameter_count
 from gpukde.selection.summary import Summary, list_columns, summarise
+from gpukde.sums import Sample
 
 SELECTORS = ("auto", "cv", "plugin")
 WIDEST_DEVIATIONS = 100
@@ -41,13 +42,19 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
     summary = summarise(problem)
     with progress(1, "choosing a bandwidth"):
         if name != "auto" and not problem.streamed:
-            problem = problem.on(merge_copies(summary.sample, loss.continuous))
+            problem = problem.on(_distinct_rows(problem, summary, loss))
         if isinstance(loss, SquaredError) and name == "plugin":
             return regression_plugin(problem, summary, loss, _floors(problem, summary))
         selection = (_automatic if name == "auto" else _cross_validated)(problem, summary, loss)
     if selection.fallback:
         warnings.warn(f"bandwidth={name!r}: {selection.fallback}.", SelectionWarning, stacklevel=6)
     return selection
+
+
+def _distinct_rows(problem: Problem, summary: Summary, loss: Loss) -> Sample:
+    if problem.distance_range is None and not summary.may_repeat:
+        return summary.sample
+    return merge_copies(summary.sample, loss.continuous)
 
 
 def _floors(problem: Problem, summary: Summary) -> np.ndarray:
@@ -139,7 +146,7 @@ def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
     # The Gaussian's sums can be so much cheaper that its choice on more rows is the better guide.
     if problem.distance_range is None and affordable_rows(gaussian, summary, evaluations) > 4 * size:
         return _automatic(gaussian, summary, loss).scaled(problem.kernel_width)
-    rows = merge_copies(summary.sample, loss.continuous)
+    rows = _distinct_rows(problem, summary, loss)
     part = problem.on(subsample(rows, size))
     selection = _cross_validated(part, summary, loss)
     if len(part.sample) == len(rows) and not problem.streamed:
