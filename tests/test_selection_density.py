@@ -8,7 +8,10 @@ from scipy.optimize import brentq, minimize
 from scipy.stats import gaussian_kde, norm
 
 from gpukde import KernelDensity
+from gpukde.backends import get_backend
 from gpukde.selection import Selection, SelectionWarning, budget, summary
+from gpukde.selection.rows import subsample
+from gpukde.sums import Sample
 from tests import oracle
 
 SELECTORS = ["auto", "plugin", "lscv", "mlcv", "silverman", "scott", "normal_reference"]
@@ -228,6 +231,16 @@ def test_auto_takes_a_seeded_subsample_and_scales_its_choice(monkeypatch, rng, w
     assert 1000 <= model.selection_.subsample < 10_000
     assert_allclose(model.bandwidth_, whole, rtol=0.1)
     assert_array_equal(chosen("auto", x, weights), model.bandwidth_)
+
+
+def test_auto_summarises_a_share_of_a_wide_table_and_still_scales_to_all_of_it(monkeypatch, rng):
+    X = rng.normal(size=(3000, 5))
+    monkeypatch.setattr(budget, "LEAST_ROWS", 30)
+    monkeypatch.setattr(budget, "MOST_SUMMARISED_NUMBERS", 0)
+    model = KernelDensity(backend="numpy").fit(X)
+    share = subsample(Sample(get_backend("numpy"), X), 300).points.coordinates
+    assert model.selection_.subsample == 300
+    assert_allclose(model.bandwidth_, chosen("auto", share) * 0.1 ** (1 / 9))
 
 
 @pytest.mark.parametrize("weighted", [False, True])

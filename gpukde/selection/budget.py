@@ -4,6 +4,7 @@ import math
 
 from gpukde.kernels import Gaussian
 from gpukde.selection.problem import Problem
+from gpukde.selection.rows import subsample
 from gpukde.selection.summary import Summary
 from gpukde.sums import Sample
 
@@ -11,6 +12,7 @@ from gpukde.sums import Sample
 # choice can be repeated.
 SECONDS = 2.0
 LEAST_ROWS = 500
+MOST_SUMMARISED_NUMBERS = 2**23
 FOOTPRINT = 16
 SOLID_LATTICE_GAIN = 8
 COMPACT_SLOWDOWN = 3
@@ -22,6 +24,12 @@ USUAL_RTOL = 1e-5
 FINE_RTOL = 1e-9
 # Below this relative depth of a criterion's valley, rounding in float32 would move its lowest point by a percent.
 SHALLOW = 5e-5
+
+
+def affordable_summary(summary: Summary) -> Summary:
+    """Return the summary, or for a large table of many columns that of a share, which still exceeds any search's."""
+    rows = max(MOST_SUMMARISED_NUMBERS // summary.d, 10 * LEAST_ROWS)
+    return Summary(subsample(summary.sample, rows)) if summary.d > 3 and rows < len(summary.sample) else summary
 
 
 def affordable_rows(problem: Problem, summary: Summary, evaluations: float) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from gpukde.bandwidth import column_widths, log_determinant, scale_bandwidth
 from gpukde.kernels import GAUSSIAN
 from gpukde.progress import progress
-from gpukde.selection.budget import affordable_rows, search_rtol
+from gpukde.selection.budget import affordable_rows, affordable_summary, search_rtol
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores
 from gpukde.selection.density_plugin import density_plugin, log_ratio
 from gpukde.selection.limits import capped, carried_over, pooled_steps, search_space
@@ -38,7 +38,7 @@ def select_density(name: str, problem: Problem) -> Selection:
     """Return the bandwidth that the named selector chooses for a density."""
     if name not in SELECTORS:
         raise ValueError(f"A density's bandwidth must be numbers or one of {list(SELECTORS)}, got {name!r}.")
-    summary = summarise(problem)
+    summary = affordable_summary(summarise(problem)) if name == "auto" else summarise(problem)
     with progress(1, "choosing a bandwidth"):
         if name in ("lscv", "mlcv"):
             return _cross_validated(name, problem, summary)
@@ -115,7 +115,7 @@ def _automatic(problem: Problem, summary: Summary) -> Selection:
     part = problem.on(subsample(rows, size))
     known = summary if part is problem else Summary(part.sample)
     selection = (_by_likelihood if d > MOST_SQUARED_ERROR_COLUMNS else _by_squared_error)(part, known, steps)
-    if len(part.sample) == len(rows) and not problem.streamed:
+    if len(part.sample) == len(rows) and len(summary.sample) == len(problem.sample):
         return selection
     whole = rows.effective_size * problem.sample.effective_size / summary.sample.effective_size
     return carried_over(selection, np.full(d, shrinkage(part.sample.effective_size, whole, d)), steps, len(part.sample))

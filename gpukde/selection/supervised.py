@@ -9,7 +9,7 @@ import numpy as np
 from gpukde.backends.values import Queries, probe_rows
 from gpukde.bandwidth import Window, column_widths
 from gpukde.progress import progress
-from gpukde.selection.budget import affordable_rows, search_rtol
+from gpukde.selection.budget import affordable_rows, affordable_summary, search_rtol
 from gpukde.selection.criteria import SquaredError
 from gpukde.selection.limits import carried_over, pooled_steps, search_space
 from gpukde.selection.problem import Loss, Problem, Selection, SelectionWarning
@@ -39,7 +39,7 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
         raise ValueError(f"bandwidth must be numbers, Nearest(k) or one of {list(SELECTORS)}, got {name!r}.")
     if name == "plugin" and not (isinstance(loss, SquaredError) and problem.distance_range is None):
         raise ValueError("bandwidth='plugin' is for the conditional mean of rows with coordinates. Use 'cv'.")
-    summary = summarise(problem)
+    summary = affordable_summary(summarise(problem)) if name == "auto" else summarise(problem)
     with progress(1, "choosing a bandwidth"):
         if name != "auto" and not problem.streamed:
             problem = problem.on(_distinct_rows(problem, summary, loss))
@@ -149,7 +149,7 @@ def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
     rows = _distinct_rows(problem, summary, loss)
     part = problem.on(subsample(rows, size))
     selection = _cross_validated(part, summary, loss)
-    if len(part.sample) == len(rows) and not problem.streamed:
+    if len(part.sample) == len(rows) and len(summary.sample) == len(problem.sample):
         return selection
     # The variance grows with the columns that are not smoothed away, and only those narrow.
     active = column_widths(selection.bandwidth) < _flat_from(problem, summary)
