@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gpukde.neighbors import KNeighborsRegressor as KNeighborsRegressor
     from gpukde.quantile import KernelQuantileRegression as KernelQuantileRegression
     from gpukde.regression import KernelRegression as KernelRegression
+    from gpukde.selection import SelectionWarning as SelectionWarning
     from gpukde.supervised import EmptyWindowWarning as EmptyWindowWarning
 
 __version__ = "0.1.0"
@@ -36,6 +37,7 @@ _HOMES = {
     "Minkowski": "metrics",
     "NaiveDensity": "empirical",
     "Nearest": "bandwidth",
+    "SelectionWarning": "selection",
     "kernel_sum": "bare",
 }
 _SUBMODULES = ("curves", "dimension", "plot")

@@ -26,6 +26,17 @@ struct Neighbour {
     }
 };
 
+// A bitonic sort across the lanes.
+INLINE Neighbour sorted(Neighbour own) {
+    for (int run = 2; run <= 32; run *= 2)
+        for (int step = run / 2; step; step /= 2) {
+            const Neighbour other = own.of_lane(lane_index() ^ step);
+            const bool takes_less = !(lane_index() & step) == !(lane_index() & run);
+            if (takes_less ? other < own : own < other) own = other;
+        }
+    return own;
+}
+
 template <int NORM, int D>
 __global__ __launch_bounds__(32 * SEARCH_WARPS) void nearest(const NearestArgs a) {
     const Search& search = a.search;
@@ -38,6 +49,7 @@ __global__ __launch_bounds__(32 * SEARCH_WARPS) void nearest(const NearestArgs a
     const double per_radius = 1 / searcher.radius;
     Neighbour held = none, worst = none;
     double limit = infinity();
+    bool empty = true;
     for (i64 j; searcher.next(limit, j);) {
         const double folded = searcher.folded(j);
         Neighbour offered = none;
@@ -47,6 +59,12 @@ __global__ __launch_bounds__(32 * SEARCH_WARPS) void nearest(const NearestArgs a
         }
         unsigned waiting = __ballot_sync(ALL_LANES, offered < worst);
         if (!waiting) continue;
+        // Most of the first leaf would be inserted, one by one.
+        if (empty) {
+            held = sorted(offered);
+            worst = held.of_lane(a.k - 1);
+            waiting = empty = false;
+        }
         while (waiting) {
             const Neighbour candidate = offered.of_lane(__ffs(waiting) - 1), previous = held.of_lane(max(lane - 1, 0));
             if (candidate < held) held = lane > 0 && candidate < previous ? previous : candidate;

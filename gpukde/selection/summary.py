@@ -30,7 +30,7 @@ STRAY_WIDTHS = 2.0
 NORMAL_SPAN = 4.6
 COLLINEAR = 1e-10
 MOST_STREAMED_CORRELATIONS = 8
-MOST_HOST_NUMBERS = 2**21
+MOST_HOST_NUMBERS = 2**16
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class Summary:
 
     @functools.cached_property
     def _near(self) -> Summable:
-        """The rows, on the host if they are few enough. On a GPU each kind of operation costs a compilation."""
+        """The rows, on the host if they are few enough. On a GPU small operations cost more in launches than in work."""
         points, to_host = self.points, self.sample.backend.to_host
         if self.xp is np or len(self.sample) < len(self.rows) or points.coordinates.size > MOST_HOST_NUMBERS:
             return self.rows

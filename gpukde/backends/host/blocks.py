@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from gpukde.backends.host.distance import differences, fold, norm
-from gpukde.backends.values import Queries
+from gpukde.backends.values import Points, Queries
 from gpukde.bandwidth import Window
 
 SCIPY_METRICS = {1.0: "cityblock", 2.0: "sqeuclidean", math.inf: "chebyshev"}
@@ -24,6 +24,7 @@ class Geometry:
         self.low, self.high = self.q.min(axis=1, keepdims=True), self.q.max(axis=1, keepdims=True)
         self.centre = self.low / 2 + self.high / 2
         self.radii = np.ones(1) if queries.radii is None else queries.radii
+        self.unit_radii = queries.radii is None
         self.centred = self.centring(self.q)
         self.lengths = np.sqrt(np.einsum("km,km->m", self.centred, self.centred))
         self.offsets = self.lengths / self.radii
@@ -34,6 +35,11 @@ class Geometry:
         centred = np.subtract(x, self.centre, out=np.empty_like(x))
         centred /= self.window.bandwidth[:, None]
         return centred
+
+    def farthest(self, points: Points) -> float:
+        """Return a bound on any point's distance from the centre, in the narrowest window's radii."""
+        corners = self.centring(np.stack([points.low, points.high], axis=1))
+        return float(np.linalg.norm(np.abs(corners).max(axis=1), self.window.p) / self.radii.min())
 
     def factors(self, x: np.ndarray, dtype: type) -> np.ndarray:
         """Return the points' side of `by_product`."""
@@ -56,12 +62,20 @@ class Geometry:
         squares = 4 * offsets**2 + 4 * offsets * distance / math.sqrt(d) + distance**2
         return np.finfo(dtype).eps / 4 * squares * math.sqrt(0.8 + d / 24)
 
-    def by_scipy(self, centred: np.ndarray) -> np.ndarray:
-        """Return ``−r² / 2`` from centred points, under any norm. Only the centring is rounded."""
+    def _cdist(self, centred: np.ndarray) -> np.ndarray:
         p = self.window.p
         settings = {"metric": SCIPY_METRICS[p]} if p in SCIPY_METRICS else {"metric": "minkowski", "p": p}
-        found = cdist(np.ascontiguousarray(centred.T), np.ascontiguousarray(self.centred.T), **settings)
-        if p != 2:
+        return cdist(np.ascontiguousarray(centred.T), np.ascontiguousarray(self.centred.T), **settings)
+
+    def lengths_by_scipy(self, centred: np.ndarray) -> np.ndarray:
+        """Return r from centred points, under any norm but the Euclidean."""
+        found = self._cdist(centred)
+        return found if self.unit_radii else np.divide(found, self.radii, out=found)
+
+    def by_scipy(self, centred: np.ndarray) -> np.ndarray:
+        """Return ``−r² / 2`` from centred points, under any norm. Only the centring is rounded."""
+        found = self._cdist(centred)
+        if self.window.p != 2:
             found *= found
         found *= -0.5 / self.radii**2
         return found

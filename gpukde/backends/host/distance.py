@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -40,9 +41,14 @@ def differences(points: np.ndarray, queries: np.ndarray, divisors: np.ndarray) -
         yield u
 
 
-def box_gaps(low: np.ndarray, high: np.ndarray, boxes: np.ndarray, scales: np.ndarray, p: float) -> np.ndarray:
+def at_least(block: np.ndarray, least: float) -> np.ndarray:
+    """NumPy vectorises ``clip`` against a scalar, but not ``maximum``."""
+    return block.clip(least, np.inf, out=block)
+
+
+def box_gaps(low: np.ndarray, high: np.ndarray, boxes: Any, scales: np.ndarray, p: float) -> np.ndarray:
     """Return the (m, boxes) distances from boxes ``low``, ``high`` (d, m) to ``boxes`` (2, d, boxes), over scales."""
     gaps = np.maximum(boxes[0][:, None] - high[..., None], low[..., None] - boxes[1][:, None])
-    np.maximum(gaps, 0, out=gaps)
+    at_least(gaps, 0.0)
     gaps /= scales[:, None, None]
     return norm(gaps, p) if len(gaps) <= 8 else np.linalg.norm(gaps, p, axis=0)

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpukde.backends.host.blocks import Geometry
-from gpukde.backends.host.terms import TermSums
-from gpukde.backends.host.threads import run_all, thread_count
-from gpukde.backends.host.tree import Tree, split_evenly, split_in_space
+from gpukde.backends.host.distance import at_least, box_gaps
+from gpukde.backends.host.terms import by_column, term_sums
+from gpukde.backends.host.threads import run_all
+from gpukde.backends.host.tiling import BOXED_DIMS, GROUPS, query_tiles
+from gpukde.backends.host.tree import Tree
 from gpukde.backends.values import Queries, Request, Sums
 from gpukde.kernels import Power
 
@@ -18,31 +20,26 @@ BLOCK_BYTES = 2**19
 LEAST_EXPONENT: dict[type, float] = {np.float32: -80.0, np.float64: -700.0}
 # Up to this dimension the plain formula costs no more than the ways around it.
 FEW_DIMS = 3
+# The first leaves tell how far the others matter, so a walk starts with about this many pairs.
+FIRST_PAIRS = 2**18
+# Testing a point against a box pays where the box stands for this many queries.
+SIFTED_FROM = 16
 
 
 def block_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequence[float], careful: bool) -> list[Sums]:
     """Return the sums at each stretch of the window: with error estimates, or else ``careful`` and exact."""
-    (m, d), n = queries.coordinates.shape, len(tree.points)
-    size = min(max(256, 2**18 // n), 4096)
-    if d <= FEW_DIMS and tree.ordered:
-        # Queries that are sparse among the points share few leaves. Many careful ones are a grid's empty parts.
-        size = min(max(32, m // 256), 1024) if careful else min(max(8, 4096 * m // n), size)
-    if m * n > 2**18:
-        size = min(size, -(-m // thread_count()))
-    tiles = (
-        split_in_space(queries.coordinates, request.window.bandwidth, size) if tree.ordered else split_evenly(m, size)
-    )
+    m = len(queries)
     results = [
         Sums(np.empty(m), np.empty((len(request.terms), m)), None if careful else np.empty(m)) for _ in stretches
     ]
-    kind = _CarefulTile if careful else _FastTile
+    # A compact window's slope jumps at its edge, which only the careful pass decides.
+    kind = _CarefulTile if careful or (request.has_slopes and request.window.profile.compact) else _FastTile
 
     def work(rows: np.ndarray) -> None:
-        if len(rows := rows[rows < m]):
-            for result, part in zip(results, kind(tree, queries.take(rows), request, stretches).sums(), strict=True):
-                result.put(rows, part)
+        for result, part in zip(results, kind(tree, queries.take(rows), request, stretches).sums(), strict=True):
+            result.put(rows, part)
 
-    run_all(work, list(tiles))
+    run_all(work, query_tiles(tree, queries, request, careful))
     return results
 
 
@@ -60,8 +57,8 @@ class _Tile(ABC):
         self.tree, self.queries, self.request, self.stretches = tree, queries, request, stretches
         self.window, self.profile = request.window, request.window.profile
         self.geometry = Geometry(queries, self.window)
-        self.terms = TermSums(request, queries, self.geometry)
-        self.parts = [Sums(np.zeros(len(queries)), np.zeros((len(request.terms), len(queries)))) for _ in stretches]
+        self.terms = term_sums(request, queries, self.geometry, tree.points)
+        self.parts = [Sums(np.zeros(len(queries)), np.zeros((self.terms.rows, len(queries)))) for _ in stretches]
         self.visited_weight = 0.0
 
     @abstractmethod
@@ -71,11 +68,22 @@ class _Tile(ABC):
         """Return the block's weights at each stretch."""
 
     def sums(self) -> list[Sums]:
-        geometry = self.geometry
-        scattered = len(geometry.q) <= 4 and geometry.offsets.max() > (1.0 if self.profile.compact else 3.0)
-        low, high = (geometry.q, geometry.q) if scattered else (geometry.low, geometry.high)
-        for leaves in self.tree.near(low, high, self.window.bandwidth, self.window.p, self._reach):
-            self._add(leaves)
+        q, m = self.geometry.q, len(self.queries)
+        boxed = self.tree.ordered and len(q) <= BOXED_DIMS
+        scattered = boxed and self.geometry.offsets.max() > (1.0 if self.profile.compact else 3.0)
+        starts = np.arange(0, m, -(-m // GROUPS) if scattered else m)
+        low, high = np.minimum.reduceat(q, starts, axis=1), np.maximum.reduceat(q, starts, axis=1)
+        limits = np.full(len(starts), np.inf)
+
+        def reach() -> np.ndarray:
+            limits[:] = np.maximum.reduceat(self._reach(), starts)
+            return limits
+
+        for leaves in self.tree.near(low, high, self.window.bandwidth, self.window.p, reach, FIRST_PAIRS // m):
+            x = self.tree.block(leaves)
+            self._add(leaves, x, self._wanted(x, low, high, limits) if boxed and m >= SIFTED_FROM else None)
+        for part, stretch in zip(self.parts, self.stretches, strict=True):
+            part.scaled = self.terms.finished(part.scaled, stretch)
         return self.parts
 
     def _reach(self) -> np.ndarray:
@@ -86,26 +94,44 @@ class _Tile(ABC):
         if self.queries.log_floor is not None:
             log_known = np.maximum(log_known, self.queries.log_floor)
         exponent = np.maximum(math.log(self.tree.points.total_weight / self.request.skip_share) - log_known, 0)
-        if self.visited_weight and not self.weights_in_kernel:
+        if self.visited_weight:
             exponent = np.minimum(exponent, -LEAST_EXPONENT[self.weight_type])
         return (np.sqrt(2 * exponent) * np.array(self.stretches)[:, None]).max(axis=0) * self.geometry.radii
 
-    def _add(self, leaves: np.ndarray) -> None:
-        tree, size, d = self.tree, self.tree.rows.shape[1], len(self.geometry.q)
-        x = tree.block(leaves)
-        weights, columns = tree.weights.take(leaves, axis=0), tree.values.take(leaves, axis=0)
-        self.visited_weight += float(weights.sum())
-        if self.weights_in_kernel:
-            weights = tree.log_weights.take(leaves, axis=0)
-        else:
+    def _wanted(self, x: np.ndarray, low: np.ndarray, high: np.ndarray, limits: np.ndarray) -> np.ndarray | None:
+        """Return which points are within the limit of some group's box, or None if too few are not."""
+        if len(self.queries) < SIFTED_FROM * len(limits):
+            low, high, limits = self.geometry.low, self.geometry.high, limits.max(keepdims=True)
+        for some in (x[:, :: max(1, x.shape[1] // 64 | 1)], x):
+            gaps = box_gaps(low, high, (some, some), self.window.bandwidth, self.window.p)
+            wanted = (gaps <= limits[:, None] * (1 + 1e-12)).any(axis=0)
+            if np.count_nonzero(wanted) > 0.8 * len(wanted):
+                return None
+        return wanted
+
+    def _add(self, leaves: np.ndarray, x: np.ndarray, wanted: np.ndarray | None) -> None:
+        tree, size, d = self.tree, self.tree.rows.shape[1], len(x)
+        weights = (tree.log_weights if self.weights_in_kernel else tree.weights).take(leaves, axis=0)
+        columns, (points, queries) = tree.values.take(leaves, axis=0), self._left_out(leaves)
+        if wanted is not None:
+            if not (count := np.count_nonzero(wanted)):
+                return
+            # The points kept make up new leaves, and a few others fill the last.
+            size = min(size, count)
+            wanted[np.flatnonzero(~wanted)[: -count % size]] = True
+            kept, still = np.flatnonzero(wanted), wanted[points]
+            x, weights = x.take(kept, axis=1), weights.take(kept).reshape(-1, size)
+            columns = by_column(columns).take(kept, axis=1).reshape(-1, *weights.shape).transpose(1, 0, 2)
+            points, queries = np.searchsorted(kept, points[still]), queries[still]
+        if not self.weights_in_kernel:
+            self.visited_weight += float(weights.sum())
             columns = (columns * weights[:, None]).astype(self.weight_type, copy=False)
         prepared = self.geometry.factors(x, self.product_type) if self.product_type else self.geometry.centring(x)
-        points, queries = self._left_out(leaves)
         item = np.dtype(self.product_type or np.float64).itemsize * (
             2 if self.request.order or not self.product_type else 1
         )
         step = max(BLOCK_BYTES // (item * len(self.queries) * size), min(d // 16, 8), 1)
-        for start in range(0, len(leaves), step):
+        for start in range(0, len(columns), step):
             some, span = slice(start, start + step), slice(start * size, (start + step) * size)
             left_out = points, queries
             if len(points):
@@ -113,7 +139,7 @@ class _Tile(ABC):
                 left_out = points[here] - span.start, queries[here]
             kernels = self._kernels(x[:, span], prepared[:, span], left_out, weights[some])
             for part, kernel, stretch in zip(self.parts, kernels, self.stretches, strict=True):
-                self.terms.add(part.scaled, kernel, x[:, span], columns[some], stretch, left_out)
+                self.terms.add(part.scaled, kernel, x[:, span], columns[some], stretch)
 
     def _left_out(self, leaves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the (point, query) positions of the left-out pairs among these leaves."""
@@ -184,29 +210,39 @@ class _FastTile(_Tile):
     def _kernels(
         self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray
     ) -> list[np.ndarray]:
-        exponents = self._exponents(prepared)
+        by_lengths = self.profile.compact and self.window.p != 2
+        found = self.geometry.lengths_by_scipy(prepared) if by_lengths else self._exponents(prepared)
         kernels = []
         for stretch in self.stretches:
-            stretched = exponents * stretch**-2 if len(self.stretches) > 1 or stretch != 1 else exponents
-            kernels.append(self._compact(x, stretched) if self.profile.compact else self._gaussian(stretched))
+            stretched = (
+                found * stretch ** (-1 if by_lengths else -2) if len(self.stretches) > 1 or stretch != 1 else found
+            )
+            if self.profile.has_step:
+                kernels.append(self._step(x, stretched, 1.0) if by_lengths else self._step(x, stretched, -0.5))
+            elif self.profile.compact:
+                kernels.append(self.profile(stretched) if by_lengths else self._compact(stretched))
+            else:
+                kernels.append(self._gaussian(stretched))
             if len(left_out[0]):
                 kernels[-1][left_out] = 0
         return kernels
 
     def _gaussian(self, exponents: np.ndarray) -> np.ndarray:
         exponents = exponents.astype(self.weight_type, copy=False)
-        return np.exp(_at_least(exponents, LEAST_EXPONENT[self.weight_type]), out=exponents)
+        return np.exp(at_least(exponents, LEAST_EXPONENT[self.weight_type]), out=exponents)
 
-    def _compact(self, x: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+    def _step(self, x: np.ndarray, found: np.ndarray, edge: float) -> np.ndarray:
+        """Return one where lengths or exponents lie between zero and the edge. The plain formula decides near it."""
+        band = 2 * float(self._exponent_error(self.geometry.offsets.max(), 1.0)) + 1e-14
+        below, above = found < edge - band, found > edge + band
+        return self._decided(x, below == above, (below if edge > 0 else above).astype(np.float64))
+
+    def _compact(self, exponents: np.ndarray) -> np.ndarray:
         exponents *= 2
         if not (isinstance(self.profile, Power) and self.profile.inner == 2):
             return self.profile(np.sqrt(np.abs(exponents, out=exponents), out=exponents))
         base = np.add(exponents, 1, out=exponents)
-        if self.profile.has_step:
-            inside = (base > 0).astype(np.float64)
-            band = 4 * self._exponent_error(self.geometry.offsets, 1.0) + 1e-14
-            return self._decided(x, ~(np.abs(base, out=base) > band), inside)
-        _at_least(base, 0.0)
+        at_least(base, 0.0)
         return base if self.profile.outer == 1 else base**self.profile.outer
 
 
@@ -223,8 +259,7 @@ class _CarefulTile(_Tile):
             self.parts[0].log_scale[:] = -np.inf
         if self.weights_in_kernel and not self.by_formula:
             # No check follows, so allow for the farthest point there is.
-            corners = geometry.centring(np.stack([points.low, points.high], axis=1))
-            farthest = np.linalg.norm(np.abs(corners).max(axis=1), self.window.p) / geometry.radii.min()
+            farthest = geometry.farthest(points)
             self.by_formula = not self._exponent_error(geometry.offsets.max(), farthest) < request.rtol / 2
 
     def sums(self) -> list[Sums]:
@@ -252,11 +287,6 @@ class _CarefulTile(_Tile):
         part.scaled *= np.exp(part.log_scale - shift)
         part.log_scale = top
         exponents -= shift
-        kernel = np.exp(_at_least(exponents, LEAST_EXPONENT[np.float64]), out=exponents)
+        kernel = np.exp(at_least(exponents, LEAST_EXPONENT[np.float64]), out=exponents)
         kernel[:, np.isinf(top)] = 0.0
         return [kernel]
-
-
-def _at_least(block: np.ndarray, least: float) -> np.ndarray:
-    """NumPy vectorises ``clip`` against a scalar, but not ``maximum``."""
-    return block.clip(least, np.inf, out=block)

@@ -21,19 +21,21 @@ def split_evenly(n: int, size: int) -> np.ndarray:
     return np.arange(tiles * -(-n // tiles)).reshape(tiles, -1)
 
 
-def split_in_space(points: np.ndarray, scales: np.ndarray, size: int) -> np.ndarray:
+def split_in_space(points: np.ndarray, scales: np.ndarray, size: int, groups: int = 1) -> np.ndarray:
     """Return row numbers in equal tiles of at most ``size``, by median splits along each cell's widest axis.
 
-    Numbers from n up are padding, and stand for row ``number % n``.
+    Numbers from n up are padding, and stand for row ``number % n``. The splits go on within each tile, until it is
+    a sequence of up to ``groups`` cells, a power of two.
     """
     n, d = points.shape
-    levels = max(0, math.ceil(math.log2(n / size)))
+    tiles = 2 ** max(0, math.ceil(math.log2(n / size)))
+    levels = int(math.log2(min(tiles * groups, max(tiles, n // 8))))
     rows = np.arange(-(-n // 2**levels) << levels)[None]
     if levels == 0:
         return rows
     flat = points.take(rows[0], axis=0, mode="wrap").ravel() if rows.size > n else points.ravel()
     if d == 1:
-        return np.argsort(flat).reshape(2**levels, -1)
+        return np.argsort(flat).reshape(tiles, -1)
     for _ in range(levels):
         cells, count = rows.shape
         probe = flat.reshape(-1, d).take(rows[:, :: max(1, count // 16)].T, axis=0)
@@ -41,7 +43,7 @@ def split_in_space(points: np.ndarray, scales: np.ndarray, size: int) -> np.ndar
         order = np.argpartition(flat.take(rows * d + axis[:, None]), count // 2, axis=1)
         order += np.arange(0, rows.size, count)[:, None]
         rows = rows.take(order).reshape(2 * cells, -1)
-    return rows
+    return rows.reshape(tiles, -1)
 
 
 class Tree:
@@ -118,11 +120,18 @@ class Tree:
         return positions
 
     def near(
-        self, low: np.ndarray, high: np.ndarray, scales: np.ndarray, p: float, reach: Callable[[], np.ndarray]
+        self,
+        low: np.ndarray,
+        high: np.ndarray,
+        scales: np.ndarray,
+        p: float,
+        reach: Callable[[], np.ndarray],
+        first: int = BATCH_POINTS,
     ) -> Iterator[np.ndarray]:
         """Yield batches of the leaves within ``reach()`` of any box ``low``, ``high`` (d, m), nearest first.
 
         The reach, in units of ``scales``, is asked anew after each batch: it shrinks as the caller's sums grow.
+        Batches grow too, from about ``first`` points.
         """
         batch = max(1, BATCH_POINTS // max(1, len(low) // 16) // self.rows.shape[1])
         if not self.ordered:
@@ -137,7 +146,7 @@ class Tree:
             for boxes in self.levels:
                 if boxes is not self.levels[0]:
                     nodes = (nodes[:, None] * FANOUT + np.arange(FANOUT)).ravel()
-                if low.shape[1] > 1 and limit < np.inf:
+                if low.size * len(nodes) > 2**12 and low.shape[1] > 1 and limit < np.inf:
                     nodes = nodes[box_gaps(*around, boxes[..., nodes], scales, p)[0] <= limit]
                 gaps = box_gaps(low, high, boxes[..., nodes], scales, p)
                 kept = choose(gaps)
@@ -159,10 +168,11 @@ class Tree:
             limits = reach() * (1 + 1e-12)
         leaves, gaps = descend(within, limits.max())
         queue = np.argsort((gaps - gaps.min(axis=1, keepdims=True, initial=np.inf)).min(axis=0))
-        queue = queue[~np.isin(leaves[queue], seeds)] if len(seeds) else queue
+        queue = queue[(leaves[queue] != seeds[:, None]).all(axis=0)] if len(seeds) else queue
+        count = min(batch, max(2, first // self.rows.shape[1]))
         while len(queue):
-            yield leaves[queue[:batch]]
-            queue = queue[batch:]
+            yield leaves[queue[:count]]
+            queue, count = queue[count:], min(batch, 4 * count)
             if len(queue) and ((shorter := reach() * (1 + 1e-12)) < limits).any():
                 limits = shorter
                 queue = queue[within(gaps[:, queue])]

@@ -1,0 +1,45 @@
+"""Cutting queries into tiles: small ones meet fewer points that they do not need, and large ones share more work."""
+
+import numpy as np
+
+from gpukde.backends.host.distance import differences, norm
+from gpukde.backends.host.threads import thread_count
+from gpukde.backends.host.tree import LEAF, Tree, split_evenly, split_in_space
+from gpukde.backends.values import Queries, Request, probe_rows
+
+# Up to this dimension boxes are tight enough for a tile's extent to matter.
+BOXED_DIMS = 4
+GROUPS = 16
+SIZES = 2 ** np.arange(3, 13)
+# In units of a pair under the Euclidean Gaussian's fast pass.
+TILE_COST, POINT_COST, OTHER_PAIR_COST = 6e5, 60, 3.5
+GAUSSIAN_REACH = 6.5
+
+
+def query_tiles(tree: Tree, queries: Queries, request: Request, careful: bool) -> list[np.ndarray]:
+    """Return the queries of each tile. In few dimensions, each run of a tile's `GROUPS` lies close together."""
+    (m, d), n = queries.coordinates.shape, len(tree.points)
+    boxed = tree.ordered and d <= BOXED_DIMS
+    size = _cheapest_size(tree, queries, request, careful) if boxed else min(max(256, 2**18 // n), 4096)
+    if m * n > 2**18:
+        size = min(size, -(-m // thread_count()))
+    if tree.ordered:
+        tiles = split_in_space(queries.coordinates, request.window.bandwidth, size, GROUPS if boxed else 1)
+    else:
+        tiles = split_evenly(m, size)
+    return [rows for tile in tiles if len(rows := tile[tile < m])]
+
+
+def _cheapest_size(tree: Tree, queries: Queries, request: Request, careful: bool) -> int:
+    """A tile meets the points in a cube whose side adds up those of its own queries, a window and half a leaf."""
+    (m, d), n, window = queries.coordinates.shape, len(tree.points), request.window
+    probe, points = queries.take(probe_rows(m, 16)), tree.points.coordinates[probe_rows(n, 1024)]
+    with np.errstate(over="ignore"):
+        distances = norm(differences(probe.coordinates.T, points.T, window.bandwidth), window.p)
+    reach = (1.0 if window.profile.compact else GAUSSIAN_REACH) * (1 if probe.radii is None else probe.radii[:, None])
+    held = n * np.mean(distances <= reach)
+    met = np.minimum(n, ((SIZES * n / m) ** (1 / d) + held ** (1 / d) + LEAF ** (1 / d) / 2) ** d)
+    pair = (1 if window.is_normal and not careful else OTHER_PAIR_COST) * (1 + request.order)
+    costs = (TILE_COST + met * POINT_COST) / SIZES + met * pair
+    # Of sizes that cost about the same, the least has the smallest offsets, and so the least rounding.
+    return int(SIZES[np.argmax(costs <= 1.1 * costs.min())])
