@@ -55,14 +55,14 @@ def test_every_norm_is_exact(rng, p, shape, d):
 
 
 @pytest.mark.parametrize("k", [1, 300, 700, 1499, 1500])
-@pytest.mark.parametrize("d", [2, 10])
+@pytest.mark.parametrize("d", [1, 2, 10])
 def test_any_k_up_to_n_is_served(rng, k, d):
     points = np.round(rng.normal(size=(1500, d)), 1)
     check(points, points[:25], k, exclude=np.arange(25))
 
 
 @pytest.mark.parametrize("shape", ["normal", "rounded", "copies"])
-@pytest.mark.parametrize("d", [2, 10])
+@pytest.mark.parametrize("d", [1, 2, 10])
 @pytest.mark.parametrize("passed", [3, 200])
 def test_a_search_resumes_after_a_neighbour(rng, shape, d, passed):
     points = SHAPES[shape](rng.normal(size=(1200, d)))

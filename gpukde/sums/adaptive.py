@@ -52,8 +52,11 @@ class Adaptive(Summable):
         return queries if self._scored is None else queries.take(self._scored)
 
     def sums(self, queries: Queries, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> Sums:
+        copies: Any = slice(None)
+        if queries.radii is None and queries.origins is None and queries.log_floor is None:
+            queries, copies = distinct_queries(self.backend, queries)
         inner, queries = with_radii(self, queries, window)
-        return inner.sums(queries, window, rtol, terms)
+        return inner.sums(queries, window, rtol, terms).take(copies)
 
     def scan(
         self, queries: Queries, windows: Sequence[Window], rtol: float, terms: Sequence[Term] = TOTAL

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from gpukde.backends.host.distance import differences, fold, norm
-from gpukde.backends.values import Points, Queries
+from gpukde.backends.values import Queries
 from gpukde.bandwidth import Window
 
 SCIPY_METRICS = {1.0: "cityblock", 2.0: "sqeuclidean", math.inf: "chebyshev"}
@@ -36,10 +36,9 @@ class Geometry:
         centred /= self.window.bandwidth[:, None]
         return centred
 
-    def farthest(self, points: Points) -> float:
-        """Return a bound on any point's distance from the centre, in the narrowest window's radii."""
-        corners = self.centring(np.stack([points.low, points.high], axis=1))
-        return float(np.linalg.norm(np.abs(corners).max(axis=1), self.window.p) / self.radii.min())
+    def farthest(self, low: np.ndarray, high: np.ndarray) -> float:
+        """Return the distance from the centre to the farthest corner of a box, in bandwidths."""
+        return float(np.linalg.norm(np.abs(self.centring(np.stack([low, high], axis=1))).max(axis=1), self.window.p))
 
     def factors(self, x: np.ndarray, dtype: type) -> np.ndarray:
         """Return the points' side of `by_product`."""

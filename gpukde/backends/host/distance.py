@@ -34,10 +34,10 @@ def differences(points: np.ndarray, queries: np.ndarray, divisors: np.ndarray) -
     """Yield ``(x_k − q_k) / divisors[k]``, (n, m) each, for points (d, n) and queries (d, m)."""
     for x, q, divisor in zip(points, queries, divisors, strict=True):
         u = x[:, None] - q
-        if math.frexp(divisor)[0] == 0.5:
-            u *= 1 / divisor
-        else:
+        if math.frexp(divisor)[0] != 0.5:
             u /= divisor
+        elif divisor != 1:
+            u *= 1 / divisor
         yield u
 
 

@@ -12,17 +12,18 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gpukde.backends.host.distance import differences, norm
-from gpukde.backends.host.nearest_screens import KdScreen, PairScreen, ProductScreen
+from gpukde.backends.host.nearest_screens import KdScreen, LineScreen, PairScreen, ProductScreen
 from gpukde.backends.host.threads import run_all, thread_count
 from gpukde.backends.host.tree import Tree, split_in_space
 from gpukde.backends.protocol import Neighbours
-from gpukde.backends.values import Queries
+from gpukde.backends.values import Queries, probe_rows
 
 DIRECT_NUMBERS = 2**14
 BLOCK_NUMBERS = 2**20
 WALK_FROM = 512
+PROBE = 64
 
-Screen = KdScreen | PairScreen | ProductScreen
+Screen = KdScreen | LineScreen | PairScreen | ProductScreen
 _screens: WeakKeyDictionary[Tree, dict[Callable[..., Screen], Screen]] = WeakKeyDictionary()
 _double_product = functools.partial(ProductScreen, dtype=np.float64)
 
@@ -30,9 +31,8 @@ _double_product = functools.partial(ProductScreen, dtype=np.float64)
 def nearest(tree: Tree, queries: Queries, k: int, p: float, after: Neighbours | None) -> Neighbours:
     search = _Search(tree, queries, k, p, after)
     pending = np.arange(len(queries))
-    for kind, count in search.attempts():
-        if len(pending):
-            pending = search.screen(kind, count, pending)
+    for kind, counts in search.attempts():
+        pending = search.climb(kind, counts, pending)
     if len(pending):
         search.walk(pending)
     return search.found
@@ -44,21 +44,34 @@ class _Search:
         self.points = tree.points.coordinates
         self.found = Neighbours(np.full((len(queries), k), np.inf), np.full((len(queries), k), -1))
 
-    def attempts(self) -> Iterator[tuple[Callable[..., Screen], int]]:
-        """Yield the screens worth trying in turn, with the number of rows that each should propose."""
+    def attempts(self) -> Iterator[tuple[Callable[..., Screen], list[int]]]:
+        """Yield the screens worth trying in turn, with the ever larger numbers of rows that each should propose."""
         (n, d), wanted = self.points.shape, self.k + (self.queries.exclude is not None)
         if n * d * len(self.queries) <= DIRECT_NUMBERS:
             return
-        kinds: list[Callable[..., Screen]]
-        if d <= 4 or math.log2(n) > d + (8 if self.p == 2 else 2):
-            kinds = [KdScreen, KdScreen] if wanted < WALK_FROM or d > 4 else []
+        few, many = wanted + 1, 2 * wanted + 32
+        ladders: dict[Callable[..., Screen], list[int]]
+        if d == 1:
+            ladders = {LineScreen: [few, many]}
+        elif d <= 4 or math.log2(n) > d + (8 if self.p == 2 else 2):
+            ladders = {KdScreen: [few, few + 4 + wanted // 4, many]} if wanted < WALK_FROM or d > 4 else {}
+        elif self.p == 2:
+            ladders = {ProductScreen: [few + 6 + wanted // 8], _double_product: [many]}
         else:
-            kinds = [ProductScreen, _double_product] if self.p == 2 else [PairScreen, PairScreen]
-        for kind, count in zip(
-            kinds, (wanted + 1 + (ProductScreen in kinds) * (6 + wanted // 8), 2 * wanted + 32), strict=False
-        ):
-            if 2 * count <= n and (self.after is None or count > wanted + 31):
-                yield kind, count
+            ladders = {PairScreen: [few + 4, many]}
+        for kind, counts in ladders.items():
+            yield kind, [count for count in counts if 2 * count <= n and (self.after is None or count == many)]
+
+    def climb(self, kind: Callable[..., Screen], counts: list[int], pending: np.ndarray) -> np.ndarray:
+        """Screen with each count in turn, but for those that a probe finds too short to get past the ties."""
+        for count in counts:
+            if count < counts[-1] and len(pending) > 32 * PROBE:
+                probe = pending[probe_rows(len(pending), PROBE)]
+                if len(self.screen(kind, count, probe)) > 0.4 * PROBE:
+                    continue
+            if len(pending):
+                pending = self.screen(kind, count, pending)
+        return pending
 
     def screen(self, kind: Callable[..., Screen], count: int, pending: np.ndarray) -> np.ndarray:
         """Answer the pending queries from the screen's proposals, and return those that are not settled."""
@@ -67,7 +80,7 @@ class _Search:
             with np.errstate(over="ignore"):
                 made[kind] = kind(self.points)
         screen, unsettled = made[kind], np.zeros(len(self.queries), dtype=bool)
-        if isinstance(screen, KdScreen) and min(len(pending), len(self.points)) > 2**13:
+        if isinstance(screen, KdScreen | LineScreen) and min(len(pending), len(self.points)) > 2**13:
             pending = pending[_coarse_order(self.queries.coordinates[pending])]
 
         def work(chosen: np.ndarray) -> None:

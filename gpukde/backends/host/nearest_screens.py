@@ -7,10 +7,32 @@ distance is below. ``count`` is less than the number of points.
 import numpy as np
 from scipy.spatial import cKDTree
 
+from gpukde.backends.host.distance import norm
 from gpukde.backends.values import probe_rows
 
 BLOCK_BYTES = 2**20
 SLACK = 1 - 1e-12
+
+
+class LineScreen:
+    """For one dimension, where a query's neighbours are a run of the sorted points."""
+
+    queries_at_once = 2048
+
+    def __init__(self, points: np.ndarray) -> None:
+        self.rows = np.argsort(points[:, 0])
+        self.x = np.concatenate([[-np.inf], points[self.rows, 0], [np.inf]])
+
+    def propose(self, queries: np.ndarray, count: int, p: float) -> tuple[np.ndarray, np.ndarray]:
+        q, x, last = queries[:, 0], self.x, len(self.rows) - count
+        # Bisect for the first run that gains nothing by moving on.
+        start = np.clip(np.searchsorted(x, q) - 1 - count, 0, last)
+        for step in 2 ** np.arange(count.bit_length())[::-1]:
+            later = np.minimum(start + step, last)
+            start = np.where(q - x[later] > x[later + count] - q, later, start)
+        bound = np.minimum(q - x[start], x[start + count + 1] - q)
+        # The bound goes through the same formula as the distances, whose squares may underflow.
+        return self.rows[start[:, None] + np.arange(count)], norm([np.maximum(bound, 0)], p)
 
 
 class KdScreen:

@@ -23,7 +23,8 @@ def term_sums(request: Request, queries: Queries, geometry: Geometry, points: Po
         shifted = _Shifted(request, queries, geometry)
         # Shifting cancels the more, the farther an origin lies from the tile's centre. Squares must not overflow.
         lever = np.abs(shifted.shifts / geometry.radii).max()
-        if 1e-15 * (1 + lever) ** request.order < request.rtol / 16 and geometry.farthest(points) < 1e100:
+        exact = 1e-15 * (1 + lever) ** request.order < request.rtol / 16
+        if exact and geometry.farthest(points.low, points.high) < 1e100 and geometry.radii.min() > 1e-100:
             return shifted
         if len(geometry.q) >= MANY_DIMS:
             return _ByQuery(request, queries, geometry)

@@ -55,11 +55,11 @@ class _Tile(ABC):
 
     def __init__(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> None:
         self.tree, self.queries, self.request, self.stretches = tree, queries, request, stretches
-        self.window, self.profile = request.window, request.window.profile
+        self.window, self.profile, self.order = request.window, request.window.profile, request.order
         self.geometry = Geometry(queries, self.window)
         self.terms = term_sums(request, queries, self.geometry, tree.points)
         self.parts = [Sums(np.zeros(len(queries)), np.zeros((self.terms.rows, len(queries)))) for _ in stretches]
-        self.visited_weight = 0.0
+        self.visited_weight = self.visited_distance = 0.0
 
     @abstractmethod
     def _kernels(
@@ -125,11 +125,11 @@ class _Tile(ABC):
             points, queries = np.searchsorted(kept, points[still]), queries[still]
         if not self.weights_in_kernel:
             self.visited_weight += float(weights.sum())
+            if self.order and not self.profile.compact:
+                self.visited_distance = max(self.visited_distance, self.geometry.farthest(x.min(axis=1), x.max(axis=1)))
             columns = (columns * weights[:, None]).astype(self.weight_type, copy=False)
         prepared = self.geometry.factors(x, self.product_type) if self.product_type else self.geometry.centring(x)
-        item = np.dtype(self.product_type or np.float64).itemsize * (
-            2 if self.request.order or not self.product_type else 1
-        )
+        item = np.dtype(self.product_type or np.float64).itemsize * (2 if self.order or not self.product_type else 1)
         step = max(BLOCK_BYTES // (item * len(self.queries) * size), min(d // 16, 8), 1)
         for start in range(0, len(columns), step):
             some, span = slice(start, start + step), slice(start * size, (start + step) * size)
@@ -202,7 +202,9 @@ class _FastTile(_Tile):
             exponent = np.nan_to_num(np.clip(np.log(self.visited_weight) - part.log_total(np), 0, 700))
             rounding = self._weight_error(offsets, np.sqrt(2 * exponent))
             rounding += np.finfo(self.weight_type).eps * (8 + exponent / 2) + self.request.skip_share
-            floor = len(self.tree.points) * math.exp(LEAST_EXPONENT[self.weight_type])
+            # Weights stop at a floor, and moments multiply it by the distance.
+            lever = (1 + offsets + self.visited_distance / stretch / self.geometry.radii) ** self.order
+            floor = len(self.tree.points) * math.exp(LEAST_EXPONENT[self.weight_type]) * lever
             # Past a percent the total is no guide to its own error.
             part.error = np.where(self._weight_error(offsets, 12.0) < 0.01, part.total * rounding + floor, np.inf)
         return self.parts
@@ -259,7 +261,7 @@ class _CarefulTile(_Tile):
             self.parts[0].log_scale[:] = -np.inf
         if self.weights_in_kernel and not self.by_formula:
             # No check follows, so allow for the farthest point there is.
-            farthest = geometry.farthest(points)
+            farthest = geometry.farthest(points.low, points.high) / geometry.radii.min()
             self.by_formula = not self._exponent_error(geometry.offsets.max(), farthest) < request.rtol / 2
 
     def sums(self) -> list[Sums]:

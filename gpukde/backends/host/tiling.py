@@ -31,14 +31,22 @@ def query_tiles(tree: Tree, queries: Queries, request: Request, careful: bool) -
 
 
 def _cheapest_size(tree: Tree, queries: Queries, request: Request, careful: bool) -> int:
-    """A tile meets the points in a cube whose side adds up those of its own queries, a window and half a leaf."""
+    """A tile meets the points in a cube whose side adds up those of its own queries, a window and a leaf."""
     (m, d), n, window = queries.coordinates.shape, len(tree.points), request.window
-    probe, points = queries.take(probe_rows(m, 16)), tree.points.coordinates[probe_rows(n, 1024)]
-    with np.errstate(over="ignore"):
-        distances = norm(differences(probe.coordinates.T, points.T, window.bandwidth), window.p)
+    probe = queries.take(probe_rows(m, 16))
+
+    def distances(others: np.ndarray) -> np.ndarray:
+        some = others[probe_rows(len(others), 1024)]
+        with np.errstate(over="ignore"):
+            return norm(differences(probe.coordinates.T, some.T, window.bandwidth), window.p)
+
+    to_points, to_queries = distances(tree.points.coordinates), distances(queries.coordinates)
     reach = (1.0 if window.profile.compact else GAUSSIAN_REACH) * (1 if probe.radii is None else probe.radii[:, None])
-    held = n * np.mean(distances <= reach)
-    met = np.minimum(n, ((SIZES * n / m) ** (1 / d) + held ** (1 / d) + LEAF ** (1 / d) / 2) ** d)
+    held = n * np.mean(to_points <= reach)
+    # The points for each query, where the queries lie: a grid's empty parts have next to none.
+    nearby = np.sort(to_queries, axis=1)[:, min(8, m - 1), None]
+    each = n / m * np.mean(to_points <= nearby) / np.mean(to_queries <= nearby)
+    met = np.minimum(n, ((SIZES * each) ** (1 / d) + held ** (1 / d) + LEAF ** (1 / d)) ** d)
     pair = (1 if window.is_normal and not careful else OTHER_PAIR_COST) * (1 + request.order)
     costs = (TILE_COST + met * POINT_COST) / SIZES + met * pair
     # Of sizes that cost about the same, the least has the smallest offsets, and so the least rounding.

@@ -156,7 +156,7 @@ class Tree:
             return nodes, gaps
 
         def closest(gaps: np.ndarray) -> np.ndarray:
-            return np.unique(gaps.argmin(axis=1)) if len(gaps) > 1 else np.argsort(gaps[0])[:16]
+            return np.unique(gaps.argmin(axis=1)) if len(gaps) > 1 else np.argsort(gaps[0])[: 2 ** min(len(low) - 1, 4)]
 
         def within(gaps: np.ndarray) -> np.ndarray:
             return (gaps <= (limits[:, None] if len(gaps) > 1 else limits.max())).any(axis=0)
