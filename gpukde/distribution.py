@@ -14,6 +14,7 @@ from gpukde.kernels import Power, Table
 from gpukde.sums import Array, Sample
 from gpukde.sums.cumulative import normal_cumulative
 from gpukde.sums.cumulative_line import gaussian_reach, line_cumulative
+from gpukde.sums.cumulative_pairs import block_numbers
 from gpukde.sums.folded.images import Mirrors
 
 TIGHTEST_TOLERANCE = 1e-13
@@ -63,10 +64,14 @@ class Distribution(NamedTuple):
         return xp.where(shares == 0, first, xp.where(shares == 1, last, high))
 
     def draws(self, rows: Array, offsets: np.ndarray) -> Array:
-        """Return these rows moved by (m, d) offsets in bandwidths, and folded into the domain."""
+        """Return these rows moved by (m, d) offsets in bandwidths, and folded into the domain. Overwrites offsets."""
         xp = self.sample.xp
-        moves = xp.asarray(offsets) @ xp.asarray(np.linalg.inv(whitening(self.window.bandwidth)))
-        drawn = self.sample.points.coordinates.take(rows, axis=0) + moves
+        drawn, coordinates = xp.asarray(offsets), self.sample.points.coordinates
+        matrix = xp.asarray(np.linalg.inv(whitening(self.window.bandwidth)))
+        step = max(1, block_numbers(self.sample) // len(matrix))
+        for start in range(0, len(rows), step):
+            some = slice(start, start + step)
+            drawn[some] = coordinates.take(rows[some], axis=0) + drawn[some] @ matrix
         for k in self.domain.columns if self.domain else ():
             assert self.domain is not None
             drawn[:, k] = self.domain.fold(xp, drawn[:, k], k)

@@ -8,7 +8,7 @@ from scipy.special import ndtr
 from scipy.stats import kstest
 
 from gpukde import KernelDensity, Minkowski
-from gpukde.sums import cumulative
+from gpukde.sums import cumulative, cumulative_pairs
 from tests import oracle
 from tests.smoothers import images
 
@@ -75,14 +75,27 @@ def test_cdf_survives_offsets_heavy_tails_and_outliers(backend, rng, kernel, off
 def test_cdf_in_several_columns_without_meeting_all_pairs(backend, engine, monkeypatch, rng, draw, d, rtol):
     monkeypatch.setattr(engine, "costs", replace(engine.costs, pair=1e-6 if draw == "random" else 2e-8, call=1e-4))
     monkeypatch.setattr(cumulative, "MOST_NODES", 64**3 if d == 3 else 100**2)
-    pairs, by_pairs = [], cumulative._by_pairs
-    monkeypatch.setattr(cumulative, "_by_pairs", lambda x, q, h: pairs.append(len(x) * len(q)) or by_pairs(x, q, h))
+    pairs, by_pairs = [], cumulative.pair_cumulative
+    monkeypatch.setattr(
+        cumulative, "pair_cumulative", lambda x, q, *rest: pairs.append(len(x) * len(q)) or by_pairs(x, q, *rest)
+    )
     X, Q, weights = getattr(rng, draw)((300, d)), 1.2 * getattr(rng, draw)((100, d)), rng.random(300)
     h = np.linspace(0.2, 0.3, d) / (10 if d == 4 else 1)
     model = KernelDensity(h, rtol=rtol, backend=backend).fit(X, sample_weight=weights)
 
     assert_allclose(model.cdf(Q), dense_cdf(Q, X, h, weights=weights), rtol=0, atol=rtol)
     assert sum(pairs) < 300 * 100 / 2
+
+
+@pytest.mark.parametrize("rtol", [1e-3, 1e-5, 1e-12])
+@pytest.mark.parametrize("offset", [0, 1.7e9])
+def test_cdf_in_many_columns_mixes_narrow_and_wide_axes(backend, monkeypatch, rng, rtol, offset):
+    monkeypatch.setattr(cumulative_pairs, "WINDOW_NUMBERS", 2**13)
+    X, Q = rng.normal(size=(400, 5)) + offset, rng.normal(1, 1, size=(150, 5)) + offset
+    X[:3, 0], Q[:2, 1], weights, h = -1e30, 1e30, rng.random(400), [0.3, 0.5, 1e-4, 2.0, 50.0]
+    model = KernelDensity(h, rtol=rtol, backend=backend).fit(X, sample_weight=weights)
+
+    assert_allclose(model.cdf(Q), dense_cdf(Q, X, h, weights=weights), rtol=0, atol=rtol)
 
 
 @pytest.mark.parametrize("corner", [[-50, -50], [50, 50], [-50, 50], [0.5, 50]])

@@ -14,15 +14,14 @@ from gpukde.bandwidth import Window
 from gpukde.kernels import GAUSSIAN
 from gpukde.progress import progress
 from gpukde.sums.cloud import Cloud
-from gpukde.sums.cumulative_line import BLOCK_PAIRS, gaussian_reach, line_cumulative
+from gpukde.sums.cumulative_line import gaussian_reach, line_cumulative
+from gpukde.sums.cumulative_pairs import FACTOR_COST, pair_cumulative
 from gpukde.sums.lattice import layout
 from gpukde.sums.lattice.design import design
 from gpukde.sums.sample import Sample
 
 MOST_NODES = 2**24
 MOST_AXIS_NODES = 2048
-# One value of Φ costs about as much as this many pairs of a kernel sum.
-FACTOR_COST = 40
 CALLS_PER_CUT = 8
 
 
@@ -31,7 +30,7 @@ def normal_cumulative(sample: Sample, queries: Array, h: np.ndarray, tolerance: 
     backend, xp, costs, (m, d) = sample.backend, sample.xp, sample.backend.costs, queries.shape
     pairs_cost = len(sample) * m * d * FACTOR_COST * costs.pair
     if pairs_cost <= CALLS_PER_CUT * costs.call:
-        return _by_pairs(sample, queries, h)
+        return pair_cumulative(sample, queries, h, tolerance)
     if d == 1:
         return line_cumulative(sample, GAUSSIAN, float(h[0]), tolerance)(queries[:, 0])
     # Only where points and queries overlap does a coordinate's exact value matter.
@@ -47,7 +46,7 @@ def normal_cumulative(sample: Sample, queries: Array, h: np.ndarray, tolerance: 
     k = int(np.argmax((high - low) / margin))
     cut = float(low[k] / 2 + high[k] / 2)
     if high[k] - low[k] < 6 * margin[k] or not asked.low[k] < cut <= asked.high[k]:
-        return _by_pairs(sample, queries, h)
+        return pair_cumulative(sample, queries, h, tolerance)
     total, upper = xp.empty(m), queries[:, k] >= cut
     with progress(2) as advance:
         for rows in (xp.flatnonzero(~upper), xp.flatnonzero(upper)):
@@ -67,20 +66,6 @@ def _in_slab(sample: Sample, queries: Array, k: int, margin: float, h: np.ndarra
         weights = None if points.weights is None else points.weights[rows]
         flat = Sample(sample.backend, points.coordinates.take(rows, axis=0).take(others, axis=1), weights)
         total += normal_cumulative(flat, queries.take(others, axis=1), np.delete(h, k), tolerance)
-    return total
-
-
-def _by_pairs(sample: Sample, queries: Array, h: np.ndarray) -> Array:
-    backend, points, total = sample.backend, sample.points, sample.xp.empty(len(queries))
-    pairs = max(BLOCK_PAIRS, min(2**24, int(backend.costs.call / backend.costs.pair)))
-    step = max(1, pairs // len(points))
-    with progress(-(-len(queries) // step)) as advance:
-        for start in range(0, len(queries), step):
-            block, product = queries[start : start + step], points.amounts(0)
-            for k, width in enumerate(h.tolist()):
-                product = product * backend.ndtr((block[:, k, None] - points.coordinates[:, k]) / width)
-            total[start : start + step] = product.sum(axis=1)
-            advance()
     return total
 
 
