@@ -8,16 +8,17 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.base import MultiOutputMixin
 from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends.protocol import Backend
 from gpukde.batches import by_rows, by_slabs
 from gpukde.counts import COSTLY_REACH, check_count, choose_count
-from gpukde.decision import bayes_decision, check_loss, export_labels, read_labels
+from gpukde.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
 from gpukde.grid import Grid
 from gpukde.inputs import Library, Table, check_same_rows, read_table
 from gpukde.quantile import check_quantile
+from gpukde.responses import R2Mixin, Responses, require_responses
 from gpukde.selection import Selection
 from gpukde.space import MetricEstimator
 from gpukde.sums import Array, Queries, Sample
@@ -98,7 +99,7 @@ class _NeighborsEstimator(MetricEstimator, ABC):
         return axes, xp.concatenate([evaluate(Queries(nodes)) for _, nodes in Nodes(xp, axes).batches(None)], axis=-1)
 
 
-class KNeighborsRegressor(MultiOutputMixin, RegressorMixin, _NeighborsEstimator):
+class KNeighborsRegressor(MultiOutputMixin, R2Mixin, _NeighborsEstimator):
     """The weighted mean of y over the ``n_neighbors`` nearest rows and every row tied with the last of them.
 
     With ``quantile``, a number strictly between 0 and 1 or a list of them, the least y whose cumulative weight reaches
@@ -121,12 +122,13 @@ class KNeighborsRegressor(MultiOutputMixin, RegressorMixin, _NeighborsEstimator)
         """
         self._levels = None if self.quantile is None else check_quantile(self.quantile)
         backend, table, weights = self._read_rows(X, sample_weight)
-        if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        responses, n = read_table(y, "y", backend), len(table.array)
+        responses, n = read_table(require_responses(y, type(self).__name__), "y", backend), len(table.array)
         check_same_rows("y", len(responses.array), n)
         # A power of two scales exactly, so that a quantile, or one neighbour's mean, is one of the y.
         self._scale = math.ldexp(1.0, min(math.frexp(max(-responses.low.min(), responses.high.max()))[1], 1023))
+        self._responses = Responses.spanning(y, responses.low, responses.high, responses.flat)._replace(
+            centre=np.zeros_like(responses.low), scale=np.full_like(responses.low, self._scale)
+        )
         self._shape = () if responses.flat else responses.low.shape
         self._shape += () if self._levels is None else self._levels.shape
         values = backend.xp.ascontiguousarray(responses.array.T / self._scale)
@@ -161,7 +163,7 @@ class KNeighborsRegressor(MultiOutputMixin, RegressorMixin, _NeighborsEstimator)
         return (residuals * (levels - (residuals < 0))).mean(axis=(0, 1)) * self._scale
 
 
-class KNeighborsClassifier(ClassifierMixin, _NeighborsEstimator):
+class KNeighborsClassifier(AccuracyMixin, _NeighborsEstimator):
     """Weighted class shares among the ``n_neighbors`` nearest rows and every row tied with the last of them.
 
     The prediction is the class g that minimises ``Σ_k loss[k, g] share[k]``, in the order of ``classes_``: by default

@@ -28,6 +28,14 @@ def test_the_ecdf_is_the_share_at_or_below(backend, rounded):
     assert (got[0], got[-1]) == (0, 1)
 
 
+@pytest.mark.parametrize("decimals", [1, 9])
+def test_many_queries_count_alike_among_few_values_and_many(backend, rng, decimals):
+    x = rng.normal(size=40_000).round(decimals)
+    q = np.concatenate([x[:20_000], [-9.0, 9.0], rng.normal(size=100)])
+
+    assert_array_equal(ECDF(backend=backend).fit(x).cdf(q), np.searchsorted(np.sort(x), q, side="right") / len(x))
+
+
 def test_ppf_is_the_inverted_cdf(backend, rounded):
     x, w, _ = rounded
     model, shares = ECDF(backend=backend).fit(x, sample_weight=w), np.arange(101) / 100

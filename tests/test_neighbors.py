@@ -8,7 +8,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import gpukde.counts
 import gpukde.sums.adaptive
-from gpukde import KNeighborsClassifier, KNeighborsRegressor, Minkowski
+from gpukde import KernelRegression, KNeighborsClassifier, KNeighborsRegressor, Minkowski, Nearest
+from gpukde.plot.models import column_names
 from tests.neighbour_oracle import distances, left_out, means, members, quantiles
 
 LABELS = np.array(["ash", "elm", "oak"])
@@ -40,6 +41,29 @@ def test_other_metrics_count_every_tie(backend, data, metric, p):
     model = KNeighborsRegressor(4, metric=metric, backend=backend)
     assert_allclose(model.fit(X, y).predict(Q), means(near, y), rtol=0, atol=1e-12)
     assert_array_equal(model.set_params(quantile=0.3).fit(X, y).predict(Q), quantiles(near, y, 0.3))
+
+
+def test_repeated_queries_share_one_nearest_window(rng):
+    x = rng.normal(size=3000).round(1)
+    model, (values, copies) = (
+        KernelRegression(Nearest(30)).fit(x, rng.normal(size=3000)),
+        np.unique(x, return_inverse=True),
+    )
+
+    assert_allclose(model.predict(x), model.predict(values)[copies], atol=1e-5)
+
+
+def test_the_regressor_keeps_the_name_of_y(rng):
+    pandas = pytest.importorskip("pandas")
+    model = KNeighborsRegressor().fit(rng.normal(size=20), pandas.Series(rng.normal(size=20), name="price"))
+
+    assert column_names(model, None, 1) == ["x", "price"]
+
+
+def test_scores_take_the_backends_own_arrays(engine, rng):
+    X = engine.asarray(rng.normal(size=(40, 2)))
+    for kind, y in (KNeighborsRegressor, X[:, 0]), (KNeighborsClassifier, X[:, 0] > 0):
+        assert kind(1, backend=engine.name).fit(X, y).score(X, y) == 1
 
 
 def test_thousands_of_ties_all_count(rng):

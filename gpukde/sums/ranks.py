@@ -7,6 +7,8 @@ import numpy as np
 from gpukde.backends.values import Array
 from gpukde.sums.sample import Sample
 
+MANY = 2**14
+
 
 def ranked(sample: Sample) -> Sample:
     """Return a one-column sample in increasing order. With weights, its two value columns add up to the running weight.
@@ -20,15 +22,28 @@ def ranked(sample: Sample) -> Sample:
         return Sample(sample.backend, xp.sort(x)[:, None], extent=extent)
     order = xp.argsort(x)
     weights = points.weights[order]
-    shares = weights / 2.0 ** math.ceil(math.log2(points.total_weight))
-    coarse = xp.rint(shares * 2.0**52) / 2.0**52
-    running = xp.stack([xp.cumsum(coarse), xp.cumsum(shares - coarse)])
+    shares, running = weights / 2.0 ** math.ceil(math.log2(points.total_weight)), xp.empty((2, len(x)))
+    # Adding one rounds a share to a multiple of 2⁻⁵².
+    coarse = shares + 1
+    coarse -= 1
+    shares -= coarse
+    xp.cumsum(coarse, out=running[0])
+    xp.cumsum(shares, out=running[1])
     return Sample(sample.backend, x[order][:, None], weights, running, extent)
 
 
 def count_up_to(sample: Sample, x: Array, closed: bool = True) -> Array:
     """Return how many rows of a `ranked` sample lie below each x, or at it too if ``closed``."""
-    return sample.xp.searchsorted(sample.points.coordinates.ravel(), x, side="right" if closed else "left")
+    xp, values, side = sample.xp, sample.points.coordinates.ravel(), "right" if closed else "left"
+    if min(len(x), len(values)) < MANY or len(values) > 16 * len(x):
+        return xp.searchsorted(values, x, side=side)
+    # A binary search is several times faster among few distinct values, or with the queries in order.
+    counts = xp.concatenate([xp.zeros(1, np.int64), xp.flatnonzero(values[1:] != values[:-1]) + 1])
+    if len(counts) < MANY:
+        return xp.append(counts, len(values))[xp.searchsorted(values[counts], x, side=side)]
+    order, found = xp.argsort(x), xp.empty(len(x), np.int64)
+    found[order] = xp.searchsorted(values, x[order], side=side)
+    return found
 
 
 def share_between(sample: Sample, start: Array | None, stop: Array) -> Array:
