@@ -27,7 +27,7 @@ def check_bandwidth(bandwidth: object, d: int) -> np.ndarray:
     """Return a number, one number per column or a covariance matrix as an array of shape (d,) or (d, d)."""
     forms = f"a positive number, {d} of them (one per column) or a {d}x{d} covariance matrix"
     try:
-        if isinstance(bandwidth, str | bool):
+        if isinstance(bandwidth, str | bool | None):
             raise TypeError
         value = np.array(bandwidth.tolist() if hasattr(bandwidth, "tolist") else bandwidth, dtype=np.float64)
     except (TypeError, ValueError):

@@ -12,6 +12,7 @@ from gpukde.batches import batch_size, joined
 from gpukde.inputs import Library, check_rtol, check_same_rows, read_table
 from gpukde.kernels import get_kernel
 from gpukde.metrics import norm_exponent
+from gpukde.names import by_label, column_names
 from gpukde.streaming import table_shape
 from gpukde.sums import Queries, Term
 
@@ -37,6 +38,10 @@ def kernel_sum(
     """
     profile, p, rtol, engine = get_kernel(kernel), norm_exponent(metric), check_rtol(rtol), get_backend(backend)
     (m, d), n = table_shape(queries), table_shape(points)[0]
+    names = column_names(points) if hasattr(points, "columns") else None
+    if names and hasattr(queries, "columns") and column_names(queries) != names:
+        raise ValueError(f"queries must have the columns of points, in their order: {names}.")
+    bandwidth = by_label(bandwidth, names, "bandwidth")
     columns = d + 1 + table_shape(values)[1]
     part = partial(kernel_sum, bandwidth=bandwidth, kernel=kernel, metric=metric, rtol=rtol, backend=backend)
     if size := batch_size(engine, m, columns):

@@ -13,12 +13,14 @@ from gpukde.backends.protocol import Backend
 from gpukde.batches import NeedsSlabs, batch_size
 from gpukde.grid import Grid, check_axes, default_nodes, node_counts, occupied_range
 from gpukde.inputs import Library, Table, read_table, read_weights
+from gpukde.names import by_label, column_names
 from gpukde.responses import Responses
 from gpukde.streaming import read_chunks, require_room
 from gpukde.sums import Array, Sample, Summable
 from gpukde.sums.chunked.sample import Chunked
 
 SMALL_RESULT_BYTES = 2**27
+MOST_AXES = 30
 
 
 class TableEstimator(BaseEstimator):
@@ -26,6 +28,7 @@ class TableEstimator(BaseEstimator):
 
     backend: str
     n_features_in_: int
+    _names: list[str] | None
     _sample: Summable
 
     @property
@@ -47,10 +50,6 @@ class TableEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return "_sample" in vars(self)
 
-    @property
-    def _names(self) -> list[str] | None:
-        return list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
-
     def _read_rows(self, X: Any, sample_weight: Any) -> tuple[Backend, Table, Array | None]:
         """Return the backend, a copy of X on it, and weights in [0, 1]. The model counts as unfitted from here."""
         self.__dict__.pop("_sample", None)
@@ -61,7 +60,9 @@ class TableEstimator(BaseEstimator):
         self._note_columns(X, table.array.shape[1])
         return backend, table, weights
 
-    def _read_chunks(self, X: Any, sample_weight: Any, y: Any = None, scaled: bool = True) -> tuple[Chunked, Responses | None] | None:
+    def _read_chunks(
+        self, X: Any, sample_weight: Any, y: Any = None, scaled: bool = True
+    ) -> tuple[Chunked, Responses | None] | None:
         """Return the rows in chunks and y's scaling, or None if they are better held whole, by `_read_rows`."""
         self.__dict__.pop("_sample", None)
         found = read_chunks(X, sample_weight, y, self.backend, scaled)
@@ -74,6 +75,8 @@ class TableEstimator(BaseEstimator):
         if hasattr(X, "columns"):
             validate_data(self, X, skip_check_array=True)
         self.n_features_in_ = count
+        # A frame's columns may be mere numbers, which scikit-learn does not take for names.
+        self._names = column_names(X) if hasattr(self, "feature_names_in_") or not hasattr(X, "columns") else None
         self._library = Library.of(X)
 
     def _read_queries(self, X: Any) -> Array:
@@ -106,6 +109,9 @@ class TableEstimator(BaseEstimator):
         """
         check_is_fitted(self)
         d, sample = self.n_features_in_, self._sample
+        if d > MOST_AXES:
+            raise ValueError(f"A grid has at most {MOST_AXES} axes, and X has {d} columns. Evaluate at chosen points.")
+        grid = by_label(grid, self._names, "grid")
         counts = node_counts(default_nodes(d) if grid is None else grid, d)
         axes = () if counts else check_axes(grid, d)
         nodes = math.prod(counts or map(len, axes))

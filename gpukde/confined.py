@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpukde.backends.protocol import Backend
-from gpukde.bandwidth import Nearest, Window, check_bandwidth
+from gpukde.bandwidth import Nearest, Window
 from gpukde.domain import Domain, read_domain
-from gpukde.inputs import Table, describe_column
+from gpukde.inputs import Table
 from gpukde.kernels import GAUSSIAN
+from gpukde.names import by_label, describe_column
 from gpukde.smoother import KernelEstimator
 from gpukde.sums import Array, Sample, Summable
 from gpukde.sums.chunked.sample import Chunked
@@ -37,7 +38,8 @@ class ConfinedEstimator(KernelEstimator):
 
     def _set_domain(self, bounds: Any, extent: Callable[[], tuple[np.ndarray, np.ndarray]]) -> None:
         labels = [describe_column(k, self._names) for k in range(self.n_features_in_)]
-        self._domain = domain = read_domain(bounds, self.periods, labels)
+        bounds, periods = by_label(bounds, self._names, "bounds"), by_label(self.periods, self._names, "periods")
+        self._domain = domain = read_domain(bounds, periods, labels)
         if domain is None:
             return
         low, high = extent()
@@ -50,7 +52,7 @@ class ConfinedEstimator(KernelEstimator):
         if self.bandwidth_form == "full":
             raise ValueError(f"{domain.settings} cannot be combined with bandwidth_form='full'. Use 'diagonal'.")
         if not isinstance(self.bandwidth, str | Nearest):
-            domain.check_bandwidth(Window(GAUSSIAN, check_bandwidth(self.bandwidth, len(labels))).bandwidth)
+            domain.check_bandwidth(Window(GAUSSIAN, self._read_bandwidth(self.bandwidth, len(labels))).bandwidth)
         self._domain = domain.around(low, high)
 
     def _read_windows(self, bandwidths: Any) -> list[Window]:

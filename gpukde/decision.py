@@ -7,9 +7,9 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import column_or_1d
 
-from gpukde.backends import HOST
 from gpukde.backends.protocol import Backend
-from gpukde.inputs import Library, check_same_rows, is_foreign, read_table
+from gpukde.inputs import Library, check_same_rows, is_foreign, is_on_device, on_host, read_table
+from gpukde.names import by_label
 from gpukde.responses import require_responses
 from gpukde.sums import Array
 
@@ -22,10 +22,7 @@ class AccuracyMixin(ClassifierMixin):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the weighted share of the rows of X that are given their label in y."""
-        truth, predicted, weights = (
-            HOST.asarray(a) if _on_device(a) else a for a in (y, self.predict(X), sample_weight)
-        )
-        return float(accuracy_score(truth, predicted, sample_weight=weights))
+        return float(accuracy_score(on_host(y), on_host(self.predict(X)), sample_weight=on_host(sample_weight)))
 
 
 def read_labels(y: Any, n: int, backend: Backend, weights: Array | None, owner: str) -> tuple[np.ndarray, Array]:
@@ -35,7 +32,7 @@ def read_labels(y: Any, n: int, backend: Backend, weights: Array | None, owner: 
     """
     require_responses(y, owner)
     xp = backend.xp
-    classes, codes = _device_labels(y, backend) if _on_device(y) else _host_labels(y)
+    classes, codes = _device_labels(y, backend) if is_on_device(y) else _host_labels(y)
     check_same_rows("y", len(codes), n)
     if classes.dtype.kind == "f" and (classes != np.floor(classes)).any():
         raise ValueError(
@@ -53,7 +50,7 @@ def check_loss(loss: Any, classes: np.ndarray) -> np.ndarray | None:
     """Return ``loss[k, g]``, the cost of saying class g when k is true, as a float64 matrix. None is 0-1 loss."""
     if loss is None:
         return None
-    count = len(classes)
+    count, loss = len(classes), by_label(loss, classes.tolist(), "loss")
     expected = (
         f"loss must be a {count}x{count} matrix of finite numbers, with a row for each true class and a column for "
         f"each decision, in the order {np.array2string(classes, separator=', ', threshold=12)}"
@@ -87,10 +84,6 @@ def export_labels(classes: np.ndarray, codes: Array, backend: Backend, library: 
     if classes.dtype.kind in "biuf":
         return library.export(backend, backend.xp.asarray(classes)[codes])
     return classes[backend.to_host(codes)]
-
-
-def _on_device(array: Any) -> bool:
-    return is_foreign(array) and hasattr(array, "dtype") and Library.of(array).on_device
 
 
 def _host_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+CLUSTER_VALUES = 5
+
 
 @dataclass(frozen=True, eq=False)
 class Grid:
@@ -19,6 +21,10 @@ class Grid:
     axes: tuple[np.ndarray, ...]
     values: Any
     names: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        spans = (f"{name}: {axis[0]:g} to {axis[-1]:g}" for name, axis in zip(self.names, self.axes, strict=True))
+        return f"Grid({', '.join(spans)}, shape={tuple(self.values.shape)})"
 
     def to_xarray(self) -> Any:
         """Return an ``xarray.DataArray`` on the host, with one named coordinate per axis."""
@@ -62,15 +68,21 @@ def default_nodes(d: int) -> int:
 
 
 def occupied_range(probe: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each column's range without its far outliers, which would leave no node for the rest of the data.
+    """Return each column's range without its far outliers, which would leave no node for the rest of the data."""
+    lows, highs = np.transpose([_occupied(*column) for column in zip(probe.T, low, high, strict=True)])
+    return lows, highs
 
-    A value is far if it lies outside the central 98% of ``probe`` by more than three times their span.
-    """
-    ordered, skipped = np.sort(probe, axis=0), -(-len(probe) // 100) if len(probe) >= 20 else 0
+
+def _occupied(probe: np.ndarray, low: float, high: float) -> tuple[float, float]:
+    """A value is far if it lies over three spans of the central 98% beyond that part and beyond every cluster."""
+    ordered, skipped = np.sort(probe), -(-len(probe) // 100) if len(probe) >= 20 else 0
     first, last = ordered[skipped], ordered[-1 - skipped]
-    span = np.where(last > first, last - first, np.inf)
-    near = (probe >= first - 3 * span) & (probe <= last + 3 * span)
-    inner_low, inner_high = np.where(near, probe, np.inf).min(axis=0), np.where(near, probe, -np.inf).max(axis=0)
-    return np.where(low < first - 3 * span, inner_low - span / 4, low), np.where(
-        high > last + 3 * span, inner_high + span / 4, high
-    )
+    if (span := last - first) == 0:
+        return low, high
+    # Repeats of one value, such as a code for "missing", are no cluster.
+    distinct = np.unique(ordered)
+    starts, ends = distinct[: 1 - CLUSTER_VALUES], distinct[CLUSTER_VALUES - 1 :]
+    tight = ends - starts < span / 2
+    first, last = starts[tight].min(initial=first) - 3 * span, ends[tight].max(initial=last) + 3 * span
+    near = ordered[(ordered >= first) & (ordered <= last)]
+    return near[0] - span / 4 if low < first else low, near[-1] + span / 4 if high > last else high

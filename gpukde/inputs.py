@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils.validation import check_array
 
+from gpukde.backends import HOST
 from gpukde.backends.protocol import Backend
+from gpukde.names import column_names, describe_column
 from gpukde.sums import Array
 
 TIGHTEST_RTOL = 1e-12
@@ -60,6 +62,18 @@ def is_foreign(array: Any) -> bool:
     return hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
 
 
+def is_on_device(array: Any) -> bool:
+    return is_foreign(array) and hasattr(array, "dtype") and Library.of(array).on_device
+
+
+def on_host(array: Any) -> Any:
+    """Return a device array or a Dask array as a NumPy array, and anything else as it is."""
+    if is_dask(array):
+        return array.compute()
+    array = array.detach() if hasattr(array, "detach") else array
+    return HOST.asarray(array) if is_on_device(array) else array
+
+
 def is_dask(array: Any) -> bool:
     return type(array).__module__.startswith("dask.")
 
@@ -73,14 +87,6 @@ def check_rtol(rtol: object) -> float:
     if not (isinstance(rtol, Real) and TIGHTEST_RTOL <= float(rtol) <= LOOSEST_RTOL):
         raise ValueError(f"rtol must be a number from {TIGHTEST_RTOL} to {LOOSEST_RTOL}, got {rtol!r}.")
     return float(rtol)
-
-
-def column_names(table: Any) -> list[str] | None:
-    return [str(name) for name in table.columns] if hasattr(table, "columns") else None
-
-
-def describe_column(k: int, names: Sequence[str] | None) -> str:
-    return f"column {k}" if names is None else f"column {names[k]!r}"
 
 
 def read_table(data: Any, name: str, backend: Backend, *, copy: bool = False, allow_empty: bool = False) -> Table:
@@ -154,20 +160,41 @@ def _numbers(data: Any, name: str, allow_empty: bool) -> Any:
         return np.array([data])
     if data is None:
         raise ValueError(f"{name} is None: an array is needed.")
-    dtypes = data.dtypes if hasattr(data, "columns") else [getattr(data, "dtype", None)]
-    if any(str(dtype).lower().startswith(("date", "time", "duration")) for dtype in dtypes):
+    if _holds_dates(data):
         raise ValueError(
             f"{name} holds dates or durations. Convert them to numbers in a unit of your choice, such as days."
         )
-    return check_array(
-        data,
-        dtype=np.float64,
-        ensure_2d=False,
-        allow_nd=True,
-        ensure_all_finite=False,
-        ensure_min_samples=int(not allow_empty),
-        input_name=name,
-    )
+    try:
+        return check_array(
+            data,
+            dtype=np.float64,
+            ensure_2d=False,
+            allow_nd=True,
+            ensure_all_finite=False,
+            ensure_min_samples=int(not allow_empty),
+            input_name=name,
+        )
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name} must hold numbers only{_first_not_numeric(data)}: {error}") from None
+
+
+def _holds_dates(data: Any) -> bool:
+    """NumPy would turn dates into numbers silently, each array in a unit of its own."""
+    if isinstance(data, list | tuple) and data:
+        return any(map(_holds_dates, data[0] if isinstance(data[0], list | tuple) else data[:1]))
+    dtypes = data.dtypes if hasattr(data, "columns") else [getattr(data, "dtype", type(data).__name__)]
+    dtypes = (getattr(getattr(dtype, "categories", None), "dtype", dtype) for dtype in dtypes)
+    return any(str(dtype).lower().startswith(("date", "time", "duration", "period")) for dtype in dtypes)
+
+
+def _first_not_numeric(data: Any) -> str:
+    for column in getattr(data, "columns", ()):
+        try:
+            np.asarray(data[column], dtype=np.float64)
+        except (TypeError, ValueError):
+            return f", so encode or drop column {column!r}"
+    return ""
 
 
 def not_finite(

@@ -10,13 +10,12 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import d2_pinball_score
 from sklearn.utils.validation import column_or_1d
 
-from gpukde.backends import HOST
 from gpukde.backends.protocol import Backend
 from gpukde.backends.values import Points
 from gpukde.bandwidth import Window
 from gpukde.batches import by_rows, by_slabs
 from gpukde.grid import Grid
-from gpukde.inputs import check_same_rows, read_table, read_weights
+from gpukde.inputs import check_same_rows, on_host, read_table
 from gpukde.progress import progress
 from gpukde.responses import Responses, require_responses
 from gpukde.selection import Loss
@@ -49,6 +48,19 @@ def read_exact_response(y: Any, n: int, backend: Backend, levels: np.ndarray, ow
     named = Responses.spanning(y, table.low, table.high, levels.ndim == 0)
     responses = named._replace(centre=np.zeros(levels.size), scale=np.full(levels.size, scale))
     return responses, (table.array / scale).reshape(1, n)
+
+
+def pinball_d2(y: Any, predicted: Any, levels: Sequence[float], sample_weight: Any) -> float:
+    """Return D² averaged over the levels, which lie along the last axis of ``predicted`` if there are several."""
+    truth, weights, predicted = on_host(y), on_host(sample_weight), np.asarray(on_host(predicted))
+    if np.isnan(predicted).any():
+        return math.nan
+    columns = predicted.reshape(len(predicted), -1, len(levels)).transpose(2, 0, 1)
+    scores = [
+        d2_pinball_score(truth, column, sample_weight=weights, alpha=level)
+        for level, column in zip(levels, columns, strict=True)
+    ]
+    return float(np.mean(scores))
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,13 +167,7 @@ class KernelQuantileRegression(RegressorMixin, SupervisedEstimator):
 
         R² would favour the bandwidth that brings every quantile nearest to the mean.
         """
-        predicted = read_table(self.predict(X), "The prediction", HOST).array
-        truth, weights = read_table(y, "y", HOST).array, read_weights(sample_weight, len(predicted), HOST)
-        scores = [
-            d2_pinball_score(truth, column, sample_weight=weights, alpha=level)
-            for level, column in zip(self._levels, predicted.T, strict=True)
-        ]
-        return float(np.mean(scores))
+        return pinball_d2(y, self.predict(X), self._levels, sample_weight)
 
     @property
     def _loss(self) -> Loss:

@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.base import MultiOutputMixin
 
 from gpukde.bandwidth import whitening
 from gpukde.batches import by_chunks, by_rows, by_slabs
@@ -13,7 +13,7 @@ from gpukde.confined import ConfinedEstimator
 from gpukde.grid import Grid
 from gpukde.local_fit import MOST_PLANE_COLUMNS, LocalFit, LocalMean, LocalPlane, PlaneError, refuse_wide_planes
 from gpukde.places import AtPoints, OnGrid, Places
-from gpukde.responses import read_responses, require_responses
+from gpukde.responses import R2Mixin, read_responses, require_responses
 from gpukde.selection import Loss
 from gpukde.selection.criteria import SquaredError
 from gpukde.sums import Array, Queries, Sums
@@ -23,7 +23,7 @@ from gpukde.supervised import SupervisedEstimator
 from gpukde.uncertainty import HIGHEST_SIMULTANEOUS_LEVEL, KeptNoise, confidence_band, with_errors
 
 
-class KernelRegression(MultiOutputMixin, RegressorMixin, ConfinedEstimator, SupervisedEstimator):
+class KernelRegression(MultiOutputMixin, R2Mixin, ConfinedEstimator, SupervisedEstimator):
     """An estimate of E(Y | X = x): the mean, or the plane, fitted with weights ``w_i K(‖x − X_i‖ / h)``.
 
     The other parameters are those of `KernelDensity`. ``rtol`` bounds a local mean's error over the range of y.

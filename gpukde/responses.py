@@ -1,12 +1,30 @@
 """Numeric responses, centred and scaled into the value columns of a sample."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 
 from gpukde.backends.protocol import Backend
-from gpukde.inputs import check_same_rows, column_names, is_dask, read_table
+from gpukde.inputs import check_same_rows, on_host, read_table
+from gpukde.names import column_names
 from gpukde.sums import Array
+
+
+class R2Mixin(RegressorMixin):
+    """A regressor whose ``score`` takes device and Dask arrays too."""
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R², one minus the weighted squared error over that of the mean, averaged over the responses.
+
+        It is NaN if some row's window is empty.
+        """
+        predicted = np.asarray(on_host(self.predict(X)))
+        if np.isnan(predicted).any():
+            return math.nan
+        return float(r2_score(on_host(y), predicted, sample_weight=on_host(sample_weight)))
 
 
 class Responses(NamedTuple):
@@ -20,7 +38,7 @@ class Responses(NamedTuple):
     @staticmethod
     def spanning(y: Any, low: np.ndarray, high: np.ndarray, flat: bool) -> "Responses":
         """Return the scaling of a y whose columns have these extremes."""
-        names = column_names(y) or ([str(y.name)] if _is_named(y) else None)
+        names = column_names(y)
         scale = np.where(high > low, high / 2 - low / 2, 1.0)
         return Responses(low / 2 + high / 2, scale, flat, tuple(names) if names else None)
 
@@ -36,11 +54,6 @@ def require_responses(y: Any, owner: str) -> Any:
     if y is None:
         raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
     return y
-
-
-def _is_named(y: Any) -> bool:
-    """A Dask array's name is only a key."""
-    return getattr(y, "name", None) not in (None, "") and not is_dask(y)
 
 
 def read_responses(y: Any, n: int, backend: Backend, weights: Array | None, owner: str) -> tuple[Responses, Array]:

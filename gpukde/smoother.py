@@ -10,6 +10,7 @@ from gpukde.bandwidth import Nearest, Window, check_bandwidth
 from gpukde.base import TableEstimator
 from gpukde.inputs import check_rtol
 from gpukde.kernels import get_kernel
+from gpukde.names import by_label
 from gpukde.selection import FORMS, Problem, Selection
 from gpukde.sums import Summable
 
@@ -44,10 +45,14 @@ class KernelEstimator(TableEstimator):
             problem = Problem(sample, get_kernel(self.kernel), p, form or self.bandwidth_form, self._rtol, self._names)
             self.selection_ = select(self.bandwidth, problem)
         chosen = self.bandwidth if self.selection_ is None else self.selection_.bandwidth
-        self.bandwidth_ = check_bandwidth(chosen, len(sample.points.low))
+        self.bandwidth_ = self._read_bandwidth(chosen, len(sample.points.low))
+
+    def _read_bandwidth(self, bandwidth: Any, d: int) -> np.ndarray:
+        return check_bandwidth(by_label(bandwidth, self._names, "bandwidth"), d)
 
     def _window_at(self, bandwidth: Any) -> Window:
-        return Window(get_kernel(self._kernel_name), check_bandwidth(bandwidth, len(self._sample.points.low)), self._p)
+        widths = self._read_bandwidth(bandwidth, len(self._sample.points.low))
+        return Window(get_kernel(self._kernel_name), widths, self._p)
 
     @property
     def _window(self) -> Window:

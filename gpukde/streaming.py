@@ -11,6 +11,7 @@ import numpy as np
 from gpukde import inputs
 from gpukde.backends import HOST, get_backend
 from gpukde.backends.protocol import Backend
+from gpukde.names import column_names
 from gpukde.responses import Responses
 from gpukde.sums.chunked import source as sizes
 from gpukde.sums.chunked import tasks
@@ -63,7 +64,9 @@ def require_room(X: Any, backend: Backend, owner: str) -> None:
         )
 
 
-def read_chunks(X: Any, weights: Any, y: Any, backend_name: str, scaled: bool = True) -> tuple[Chunked, Responses | None] | None:
+def read_chunks(
+    X: Any, weights: Any, y: Any, backend_name: str, scaled: bool = True
+) -> tuple[Chunked, Responses | None] | None:
     """Return the rows in chunks and y's scaling, if it is ``scaled``; or None if the rows are better held whole."""
     on_dask = inputs.is_dask(X) or inputs.is_dask(weights) or inputs.is_dask(y)
     if not (on_dask or is_streamed(X, y, backend_name)):
@@ -84,7 +87,7 @@ def read_chunks(X: Any, weights: Any, y: Any, backend_name: str, scaled: bool = 
         source = Stream(get_backend(backend_name), tables, Reading())
         surveyed = replace(source, most_bytes=HOST_SURVEY_BYTES) if source.backend is HOST else source
     wanted = min(SHARE_ROWS, rows_that_fit(source.backend, source.columns))
-    names = [inputs.column_names(data) for data in given]
+    names = [column_names(data) for data in given]
     survey = surveyed.total(_merged, _survey, names, min(1.0, wanted / len(source)))
     if survey.fault:
         raise ValueError(survey.fault)

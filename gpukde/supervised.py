@@ -129,7 +129,7 @@ def _warn_of_empty_windows(outcome: str, count: int, among: int) -> None:
 
 
 def _require_one_number(bandwidth: Any) -> None:
-    if isinstance(bandwidth, list | tuple) or getattr(bandwidth, "shape", None):
+    if isinstance(bandwidth, list | tuple | dict) or getattr(bandwidth, "shape", None):
         raise ValueError(
             "bandwidth must be one number under a metric that is not a norm: one per column, or a matrix, has no "
             "meaning there."

@@ -40,6 +40,13 @@ def test_chosen_axes_hold_the_mass_and_ignore_a_far_outlier(rng):
     assert np.trapezoid(grid.values, grid.axes[0]) == pytest.approx(0.999, abs=1e-4)
 
 
+def test_chosen_axes_hold_a_small_far_cluster_but_not_a_repeated_code(rng):
+    x = np.concatenate([rng.normal(size=9880), rng.normal(50, 1, 60), np.full(60, -9999)])
+    grid = KernelDensity(0.3).fit(x).pdf_grid(400)
+
+    assert np.trapezoid(grid.values, grid.axes[0]) == pytest.approx(0.994, abs=1e-4)
+
+
 @pytest.mark.parametrize("kernel", oracle.KERNELS)
 @pytest.mark.parametrize("d", [1, 2])
 @pytest.mark.parametrize("weighted", [False, True])

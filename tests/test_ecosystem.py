@@ -48,10 +48,18 @@ def test_scikit_learns_checks_pass(estimator):
     estimator = clone(estimator).set_params(backend="numpy")
     results = check_estimator(estimator, on_fail=None)
     # A 1-D X is one column here. Weights are relative, so a weight of two cannot count as two of k neighbours.
-    by_design = {"check_fit1d"} | ({"check_sample_weight_equivalence_on_dense_data"} if hasattr(estimator, "n_neighbors") else set())
+    by_design = {"check_fit1d"} | (
+        {"check_sample_weight_equivalence_on_dense_data"} if hasattr(estimator, "n_neighbors") else set()
+    )
 
     assert {result["check_name"] for result in results if result["status"] == "failed"} == by_design
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
+
+
+@pytest.mark.parametrize("kind", [gpukde.KernelRegression, gpukde.KernelQuantileRegression])
+def test_a_score_over_empty_windows_is_nan(kind):
+    with pytest.warns(gpukde.EmptyWindowWarning):
+        assert np.isnan(kind(1.0, kernel="epanechnikov").fit([0, 1], [0, 1]).score([0, 5], [0, 1]))
 
 
 def test_a_parallel_grid_search_over_a_pipeline_finds_the_bandwidth(rng):
@@ -96,6 +104,16 @@ def test_a_grid_becomes_a_labelled_xarray(backend, table):
 
     assert array.dims == ("east", "north")
     assert_allclose(array.sel(east=2, north=-1), model.pdf(pd.DataFrame({"east": [2], "north": [-1]}))[0], rtol=1e-6)
+
+
+@each_estimator
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_score_takes_device_arrays(backend, engine, rng, table, estimator):
+    arrays = (*table, rng.uniform(size=120))
+    on_device = [engine.xp.asarray(array) for array in arrays]
+    expected = clone(estimator).set_params(backend="numpy").fit(*arrays).score(*arrays)
+
+    assert clone(estimator).set_params(backend=backend).fit(*on_device).score(*on_device) == pytest.approx(expected)
 
 
 @each_estimator

@@ -57,6 +57,10 @@ def test_a_bad_setting_is_named(settings, message):
         ((np.append(np.zeros(9000), np.inf), np.zeros(9001)), "X contains infinity, first in row 9000"),
         ((np.ma.masked_equal([1, 2, -999], -999), [1, 2, 3]), "X contains NaN"),
         ((pd.DataFrame({"day": pd.to_datetime(["2020-01-01"])}), [1]), "X holds dates"),
+        (([[1, np.datetime64("2020-01-01")]], [1]), "X holds dates"),
+        ((pd.Series(pd.to_datetime(["2020-01-01"]), dtype="category"), [1]), "X holds dates"),
+        ((pd.DataFrame({"age": [1], "sex": ["f"]}), [1]), "X must hold numbers only, so encode or drop column 'sex'"),
+        (([1], ["high"]), "y must hold numbers"),
         ((np.zeros((2, 2, 2)), [1, 2]), "X must be 1-D or 2-D"),
         ((X, [1, 2, np.nan, 4]), "y contains NaN"),
         ((X, [1, 2, 3]), "y has 3 rows but X has 4"),
@@ -68,6 +72,11 @@ def test_a_bad_setting_is_named(settings, message):
 def test_bad_data_is_named(backend, arguments, message):
     with pytest.raises(ValueError, match=message):
         KernelRegression(1.0, backend=backend).fit(*arguments)
+
+
+def test_a_grid_of_very_many_axes_is_refused():
+    with pytest.raises(ValueError, match="at most 30 axes"):
+        KernelDensity(1.0).fit(np.eye(1100)).pdf_grid()
 
 
 def test_bad_queries_and_grids_are_named():

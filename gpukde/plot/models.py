@@ -36,7 +36,7 @@ def check_model(model: Any, plot: str, method: str, kind: str, most_columns: int
 def column_names(model: Any, names: Sequence[str] | str | None, responses: int = 0) -> list[str]:
     """Return a name for each column of X and then each response. ``names`` may stop short of the responses."""
     d, given = model.n_features_in_, [names] if isinstance(names, str) else list(map(str, names or ()))
-    x = getattr(model, "feature_names_in_", ["x"] if d == 1 else [f"x{k}" for k in range(d)])
+    x = model._names or (["x"] if d == 1 else [f"x{k}" for k in range(d)])
     y = getattr(getattr(model, "_responses", None), "names", None)
     known = [*x, *(y or (["y"] if responses == 1 else [f"y{k}" for k in range(responses)]))[:responses]]
     if given and not d <= len(given) <= len(known):
@@ -56,10 +56,9 @@ def rows_of(model: Any, axes: Sequence[np.ndarray], most: int = MOST_ROWS) -> Ro
         sample = sample.take(sample.xp.asarray(probe_rows(len(sample), most)))
     points, to_host = sample.points, sample.backend.to_host
     x = to_host(points.coordinates).T.copy()
-    periods = getattr(model, "periods", None)
-    for k, period in enumerate(() if periods is None else periods if np.ndim(periods) else [periods]):
-        if period is not None:
-            x[k] = axes[k][0] + (x[k] - axes[k][0]) % float(period)
+    if (domain := getattr(model, "_domain", None)) is not None:
+        for k in np.flatnonzero(domain.periodic).tolist():
+            x[k] = axes[k][0] + (x[k] - axes[k][0]) % domain.spans[k]
     return Rows(x, *(None if array is None else to_host(array) for array in (points.weights, points.values)))
 
 
