@@ -23,6 +23,8 @@ class Costs:
     cell_node: float
     lattice_node: float
     multiply_add: float
+    # How much wider than a window, along each axis, is the box of points that a tile of queries meets.
+    overreach: float = 1.4
 
 
 class Neighbours(NamedTuple):

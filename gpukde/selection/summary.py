@@ -173,7 +173,7 @@ class Summary:
 
     @functools.cached_property
     def _near(self) -> Summable:
-        """The rows, on the host if they are few enough. On a GPU small operations cost more in launches than in work."""
+        """The rows, on the host if they are few enough. On a GPU their operations would be all overhead."""
         points, to_host = self.points, self.sample.backend.to_host
         if self.xp is np or len(self.sample) < len(self.rows) or points.coordinates.size > MOST_HOST_NUMBERS:
             return self.rows

@@ -31,6 +31,7 @@ class CudaBackend:
         cell_node=4e-12,
         lattice_node=2e-11,
         multiply_add=1e-13,
+        overreach=1.1,
     )
 
     def __init__(self, device: Device) -> None:

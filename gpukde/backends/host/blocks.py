@@ -50,14 +50,29 @@ class Geometry:
 
     def by_product(self, factors: np.ndarray) -> np.ndarray:
         """Return ``−r² / 2`` as ``−|q|² / 2 + q·x − |x|² / 2``. In that order the running sum stays small."""
+        if self.window.p != 2:
+            return self._by_axes(factors)
         if factors.dtype not in self._right_sides:
             rows = np.vstack([-0.5 * self.lengths**2, self.centred, np.full(len(self.lengths), -0.5)])
             self._right_sides[factors.dtype] = (rows / self.radii**2).astype(factors.dtype)
         return factors.T @ self._right_sides[factors.dtype]
 
+    def _by_axes(self, factors: np.ndarray) -> np.ndarray:
+        """Return ``−r² / 2`` under another norm. A product of rank two is faster than NumPy's outer difference."""
+        if factors.dtype not in self._right_sides:
+            rows = np.stack([-self.centred, np.ones_like(self.centred)], axis=1)
+            self._right_sides[factors.dtype] = (rows / self.radii).astype(factors.dtype)
+        components = (factors[: k + 1 : k].T @ right for k, right in enumerate(self._right_sides[factors.dtype], 1))
+        found = norm(components, self.window.p)
+        found *= found
+        found *= -0.5
+        return found
+
     def product_error(self, dtype: type, offsets: np.ndarray, distance: np.ndarray | float) -> np.ndarray:
         """Return the error of `by_product` for pairs at about this distance."""
         d = len(self.q)
+        if self.window.p != 2:
+            return np.finfo(dtype).eps * distance * (offsets + distance)
         squares = 4 * offsets**2 + 4 * offsets * distance / math.sqrt(d) + distance**2
         return np.finfo(dtype).eps / 4 * squares * math.sqrt(0.8 + d / 24)
 

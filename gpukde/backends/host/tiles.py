@@ -20,6 +20,8 @@ BLOCK_BYTES = 2**19
 LEAST_EXPONENT: dict[type, float] = {np.float32: -80.0, np.float64: -700.0}
 # Up to this dimension the plain formula costs no more than the ways around it.
 FEW_DIMS = 3
+# Up to this dimension, a float32 product for each axis beats SciPy under the Manhattan and Chebyshev norms.
+AXES_DIMS = 8
 # The first leaves tell how far the others matter, so a walk starts with about this many pairs.
 FIRST_PAIRS = 2**18
 # Testing a point against a box pays where the box stands for this many queries.
@@ -179,7 +181,9 @@ class _FastTile(_Tile):
         offsets = self.geometry.offsets
         typical = np.partition(offsets, len(offsets) * 7 // 8)[len(offsets) * 7 // 8] / min(stretches)
         distance = 1.0 if self.profile.compact else 2.5 + math.sqrt(len(self.geometry.q)) / 2
-        for dtype in [np.float32] * single + [np.float64, None] if self.window.p == 2 else [None]:
+        by_axes = self.window.p in (1, math.inf) and len(self.geometry.q) <= AXES_DIMS
+        products = {np.float32: single and (by_axes or self.window.p == 2), np.float64: self.window.p == 2, None: True}
+        for dtype in (dtype for dtype, possible in products.items() if possible):
             self.product_type = dtype
             if self._weight_error(typical, distance) * (30 if self.profile.compact else 1) < 0.6 * request.rtol:
                 break

@@ -160,5 +160,8 @@ class Planner:
 
     def _tile_cost(self, m: int, crowding: float) -> float:
         n, costs = len(self.points), self.costs
-        ordered = costs.ordered_point * (n + m) + m * min(n, n * crowding + LEAST_PAIRS) * self.pair_cost
+        ordered = (
+            costs.ordered_point * (n + m)
+            + m * min(n, n * crowding * costs.overreach**self.d + LEAST_PAIRS) * self.pair_cost
+        )
         return costs.call + min(ordered + costs.call, n * m * self.pair_cost)
