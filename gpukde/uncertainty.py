@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from gpukde.backends.values import Points
 from gpukde.bandwidth import scale_bandwidth
-from gpukde.local_fit import LocalFit
+from gpukde.local_fit import LocalFit, LocalMean
 from gpukde.places import AtPoints, Places
 from gpukde.progress import progress
 from gpukde.selection.criteria import others_weight
@@ -19,6 +19,9 @@ from gpukde.sums.summable import weighted_totals
 
 BIAS_KEPT = 0.15
 """A band's narrower window leaves this share of the fit's ratio of bias to standard error."""
+
+POOLED_ROWS = 2
+"""A band's noise is pooled over about this many times the rows in the fit's window."""
 
 LEAST_REPLICATES = 500
 TAIL_REPLICATES = 20
@@ -82,12 +85,13 @@ def confidence_band(
     """Return the (C, m) ends of a band for the true function: simultaneous over the queries if ``rng`` is given.
 
     At the best bandwidth the bias is as large as the standard error, so the band is built on a narrower window
-    (undersmoothing). Their ratio goes as ``h^(2 + d/2)``. The band is then stretched to hold the fit.
+    (undersmoothing). Their ratio goes as ``h^(2 + d/2)``. That window holds too few residuals to tell the noise,
+    so a wide one pools them. The band is then stretched to hold the fit.
     """
     xp, window = fit.sample.xp, fit.window
     places = AtPoints(with_radii(fit.sample, queries, window)[1])
-    factor = BIAS_KEPT ** (2 / (4 + min(len(window.bandwidth), 4)))
-    narrow = replace(fit, window=replace(window, bandwidth=scale_bandwidth(window.bandwidth, factor)))
+    dimension = min(len(window.bandwidth), 4)
+    narrow = _scaled(fit, BIAS_KEPT ** (2 / (4 + dimension)))
     estimates = fit.estimates(places)
     weights = fit.sample.points.weights
     unit = _reweighted(fit.sample, None if weights is None else xp.maximum(weights * weights, 1e-300), None)
@@ -96,17 +100,30 @@ def confidence_band(
     normal = xp.full((fit.columns, 1), float(ndtri(0.5 + level / 2)))
     if rng is not None and len(queries):
         normal = xp.maximum(normal, _critical_values(narrow, noise, places, errors, level, rng)[:, None])
-    # An error rests on about 1 / Σℓ² residuals. One or two can be small by chance, so the overall noise then counts.
-    shares = found[-1] ** 2
-    shortfall = xp.maximum(shares * xp.asarray(noise.mean_squares)[:, None] - errors**2, 0)
-    errors = xp.sqrt(errors**2 + xp.minimum(shares, 1) ** 2 * shortfall) * xp.asarray(noise.scales)[:, None]
-    half = _student(xp, normal, xp.maximum(1 / shares, LEAST_FREEDOM)) * errors
+    wide = _scaled(LocalMean(fit.sample, window, fit.rtol, fit.columns), POOLED_ROWS ** (1 / dimension))
+    deviations, freedom = _pooled_noise(wide, noise, unit, places)
+    half = _student(xp, normal, freedom) * found[-1] * deviations
     lower, upper = xp.minimum(centres - half, estimates), xp.maximum(centres + half, estimates)
     if window.profile.compact:
         # The narrow window can be empty where the fit's is not. The data then set no limit.
         unknown = xp.isnan(centres) & ~xp.isnan(estimates)
         lower, upper = xp.where(unknown, -math.inf, lower), xp.where(unknown, math.inf, upper)
     return lower, upper
+
+
+def _scaled(fit: LocalFit, factor: float) -> LocalFit:
+    return replace(fit, window=replace(fit.window, bandwidth=scale_bandwidth(fit.window.bandwidth, factor)))
+
+
+def _pooled_noise(mean: LocalFit, noise: Noise, unit: Summable, places: Places) -> tuple[Array, Array]:
+    """Return the (C, m) deviations ``(Σ ℓ_i² e_i² / Σ ℓ_i²)^½`` of the noise, and their degrees of freedom."""
+    xp, pooled = mean.sample.xp, mean.with_errors(places, [*noise.squares, unit])[mean.columns :]
+    shares = pooled[-1] ** 2
+    variances = pooled[:-1] ** 2 / shares
+    freedom = xp.maximum(1 / shares, LEAST_FREEDOM)
+    # A few residuals can be small by chance, so the overall noise then counts.
+    variances += (LEAST_FREEDOM / freedom) ** 3 * xp.maximum(xp.asarray(noise.mean_squares)[:, None] - variances, 0)
+    return xp.sqrt(variances) * xp.asarray(noise.scales)[:, None], freedom
 
 
 def _student(xp: Any, normal: Array, freedom: Array) -> Array:

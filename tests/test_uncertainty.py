@@ -103,6 +103,15 @@ def test_lone_rows_that_agree_by_chance_do_not_make_a_band_narrow(backend, rng, 
 
 
 @pytest.mark.parametrize("degree", [0, 1])
+def test_a_band_over_few_quiet_rows_is_not_as_wide_as_the_noise_elsewhere(backend, rng, degree):
+    x = np.append(np.arange(20.0), rng.uniform(20, 40, 80))
+    y = rng.normal(0, np.where(x < 20, 1, 50))
+    lower, upper = KernelRegression(1.5, degree=degree, backend=backend).fit(x, y).confidence_band([5, 8])
+
+    assert ((lower > -15) & (lower < 0) & (upper > 0) & (upper < 15)).all()
+
+
+@pytest.mark.parametrize("degree", [0, 1])
 def test_bands_are_nested_and_repeatable(backend, rng, degree):
     x, q = rng.random(60), np.linspace(0, 1, 5)
     model = KernelRegression(0.15, degree=degree, backend=backend).fit(x, np.sin(6 * x) + rng.normal(0, 0.3, 60))
