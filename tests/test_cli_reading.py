@@ -226,3 +226,9 @@ def test_a_cut_off_or_foreign_file_is_refused(read):
     ]:
         with pytest.raises(ValueError, match=message):
             read(text, file=file)
+
+
+def test_a_column_of_truth_values_is_ones_and_zeros(read):
+    assert_array_equal(read("x\nTrue\nNA\nFALSE\n")[0].values, [1, np.nan, 0])
+    with pytest.raises(ValueError, match=r"line 3.*'TRUE' is not a finite number"):
+        read("x\n2\nTRUE\n")

@@ -47,6 +47,14 @@ def typed_reading(cell: str, sql_type: str) -> Reading | None:
     return None
 
 
+def truth_reading(cell: str, example: str) -> Reading | None:
+    """Return the reading as ones and zeros of a column of truth values like ``example``."""
+    if example.strip().lower() not in ("true", "false"):
+        return None
+    sql = f"CASE lower(trim({cell})) WHEN 'true' THEN 1::DOUBLE WHEN 'false' THEN 0::DOUBLE END"
+    return Reading("number", _or_missing(cell, sql), "true or false, as others in the column are")
+
+
 def decimal_mark(texts: Iterable[str]) -> str | None:
     """Return the decimal mark shown by the first text that is a number under one mark only."""
     for text in texts:

@@ -140,6 +140,8 @@ class _Reader:
                 raise ValueError(f"{self.source.path}: column {wanted.name!r} holds times, which serve as -x only.")
             return [typed]
         cell += "" if sql_type == "VARCHAR" else "::VARCHAR"
+        if wanted.examples and (truth := cells.truth_reading(cell, wanted.examples[0])):
+            return [truth]
         if wanted.role == "x" and wanted.examples:
             ways = cells.time_readings(cell, wanted.examples[0])
             if self.forms.date_format:
