@@ -7,6 +7,7 @@ from numbers import Integral
 import numpy as np
 
 from gpukde.kernels import Gaussian, Profile, Scaled
+from gpukde.names import as_lists
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def check_bandwidth(bandwidth: object, d: int) -> np.ndarray:
     try:
         if isinstance(bandwidth, str | bool | None):
             raise TypeError
-        value = np.array(bandwidth.tolist() if hasattr(bandwidth, "tolist") else bandwidth, dtype=np.float64)
+        value = np.array(as_lists(bandwidth), dtype=np.float64)
     except (TypeError, ValueError):
         raise ValueError(f"bandwidth must be {forms}, got {bandwidth!r}.") from None
     if value.shape not in ((), (d,), (d, d)):

@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator
 
 from gpukde.backends.protocol import Backend
 from gpukde.backends.values import Array, Points, probe_rows
+from gpukde.names import as_lists
 
 __all__ = ["L2", "PCA", "PLS", "Derivative"]
 
@@ -57,7 +58,7 @@ class SemiMetric(BaseEstimator, ABC):
             return np.linspace(0, 1, size)
         expected = f"{name}'s grid must be {size} finite, increasing numbers, one for each column of X"
         try:
-            grid = np.array(self.grid.tolist() if hasattr(self.grid, "tolist") else self.grid, dtype=np.float64)
+            grid = np.array(as_lists(self.grid), dtype=np.float64)
         except (TypeError, ValueError):
             raise ValueError(f"{expected}; got {self.grid!r}.") from None
         if grid.shape != (size,):

@@ -9,7 +9,7 @@ from sklearn.utils.validation import column_or_1d
 
 from gpukde.backends.protocol import Backend
 from gpukde.inputs import Library, check_same_rows, is_foreign, is_on_device, on_host, read_table
-from gpukde.names import by_label
+from gpukde.names import as_lists, by_label
 from gpukde.responses import require_responses
 from gpukde.sums import Array
 
@@ -56,7 +56,7 @@ def check_loss(loss: Any, classes: np.ndarray) -> np.ndarray | None:
         f"each decision, in the order {np.array2string(classes, separator=', ', threshold=12)}"
     )
     try:
-        matrix = np.array(loss.tolist() if hasattr(loss, "tolist") else loss, dtype=np.float64)
+        matrix = np.array(as_lists(loss), dtype=np.float64)
     except (TypeError, ValueError):
         raise ValueError(f"{expected}; got {loss!r}.") from None
     if matrix.shape != (count, count):

@@ -23,6 +23,7 @@ from gpukde.sums.folded import Folded
 
 LOG_SMALLEST_DENSITY = math.log(1e-300)
 LOG2_LEVEL_DRAWS = 16
+LEVEL_RTOL = 1e-4
 CRITERIA = {"lscv": least_squares_scores, "mlcv": likelihood_scores}
 
 
@@ -41,6 +42,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         The density is zero beyond a bound, and the mass that would lie there is reflected back.
     periods : one number or None for each column
         The density repeats, and has unit mass over one period.
+        For a data frame, these and ``bandwidth`` may also be dicts by column name.
     rtol : float
         The relative error allowed in each density, down to 1e-12.
     backend : "auto", "cuda" or "numpy"
@@ -95,7 +97,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
     @by_rows
     def score_samples(self, X: Any) -> Any:
         """Return the log density at each row of X. For the Gaussian it is finite however far the row lies."""
-        return self._export(self._log_density(self._read_queries(X)), X)
+        return self._export(self._log_density(self._read_queries(X), self._rtol), X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the total log density of the rows of X, as scikit-learn's does. Weights are scaled to mean one."""
@@ -156,7 +158,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         """
         distribution = self._distribution("level")
         xp, masses = self._sample.xp, self._read_shares(mass, "mass")
-        logs = xp.sort(self._log_density(distribution.even(LOG2_LEVEL_DRAWS)))
+        logs = xp.sort(self._log_density(distribution.even(LOG2_LEVEL_DRAWS), LEVEL_RTOL))
         ranks = xp.minimum((1 - masses) * len(logs), len(logs) - 1).astype(np.int64)
         levels = self._sample.backend.to_host(xp.where(masses == 1, 0.0, xp.exp(logs[ranks])))
         return levels if np.ndim(mass) else float(levels[0])
@@ -185,8 +187,6 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         with np.errstate(over="ignore"):
             return self._sample.xp.exp(sums.log_total(self._sample.xp) - self._log_normaliser)
 
-    def _log_density(self, points: Array) -> Array:
-        return (
-            self._sample.sums(Queries(points), self._window, self._rtol).log_total(self._sample.xp)
-            - self._log_normaliser
-        )
+    def _log_density(self, points: Array, rtol: float) -> Array:
+        sums = self._sample.sums(Queries(points), self._window, rtol)
+        return sums.log_total(self._sample.xp) - self._log_normaliser

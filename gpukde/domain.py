@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from gpukde.names import as_lists
+
 MOST_COLUMNS = 10
 """The most columns with a bound or a period. Each can multiply the work by three."""
 
@@ -114,7 +116,7 @@ def read_domain(bounds: Any, periods: Any, labels: Sequence[str]) -> Domain | No
 
 
 def _listed(setting: Any) -> Any:
-    setting = setting.tolist() if hasattr(setting, "tolist") else setting
+    setting = as_lists(setting)
     return [_listed(entry) for entry in setting] if isinstance(setting, list | tuple) else setting
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gpukde.names import as_lists
+
 CLUSTER_VALUES = 5
 
 
@@ -51,7 +53,7 @@ def check_axes(grid: Any, d: int) -> tuple[np.ndarray, ...]:
     expected = f"grid must be a node count or a list of {d} increasing axes, one per column"
     try:
         given: Sequence[Any] = [grid] if d == 1 and np.ndim(next(iter(grid))) == 0 else grid
-        axes = tuple(np.array(a.tolist() if hasattr(a, "tolist") else a, dtype=np.float64) for a in given)
+        axes = tuple(np.array(as_lists(a), dtype=np.float64) for a in given)
     except (TypeError, ValueError, StopIteration):
         raise ValueError(f"{expected}, got {grid!r}.") from None
     if len(axes) != d:

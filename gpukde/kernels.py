@@ -57,7 +57,9 @@ class Power:
 
     def descent(self, r: np.ndarray) -> np.ndarray:
         """Return ``−K′(r)``."""
-        return np.where(r < 1, -self.polynomial().deriv()(np.minimum(r, 1)), 0.0)
+        inside = np.minimum(r, 1)
+        rest = (1 - inside**self.inner) ** max(self.outer - 1, 0)
+        return np.where(r < 1, self.inner * self.outer * inside ** (self.inner - 1) * rest, 0.0)
 
     def polynomial(self) -> Polynomial:
         return (1 - Polynomial([0.0, 1.0]) ** self.inner) ** self.outer

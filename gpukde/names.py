@@ -1,4 +1,4 @@
-"""The names of users' columns, and the settings that go by them."""
+"""The names of users' columns, and settings that have an entry for each."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +14,11 @@ def column_names(table: Any) -> list[str] | None:
 
 def describe_column(k: int, names: Sequence[str] | None) -> str:
     return f"column {k}" if names is None else f"column {names[k]!r}"
+
+
+def as_lists(setting: Any) -> Any:
+    """Return an array of any library, on any device, as nested lists, and anything else as it is."""
+    return setting.tolist() if hasattr(setting, "tolist") else setting
 
 
 def by_label(setting: Any, labels: Sequence[Any] | None, name: str) -> Any:

@@ -16,6 +16,7 @@ from gpukde.bandwidth import Window
 from gpukde.batches import by_rows, by_slabs
 from gpukde.grid import Grid
 from gpukde.inputs import check_same_rows, on_host, read_table
+from gpukde.names import as_lists
 from gpukde.progress import progress
 from gpukde.responses import Responses, require_responses
 from gpukde.selection import Loss
@@ -28,7 +29,7 @@ from gpukde.supervised import SupervisedEstimator
 def check_quantile(quantile: Any) -> np.ndarray:
     """Return one quantile as an array of shape (), or several as one of shape (T,)."""
     try:
-        levels = np.array(quantile.tolist() if hasattr(quantile, "tolist") else quantile)
+        levels = np.array(as_lists(quantile))
     except ValueError:
         levels = np.empty(0)
     if not (levels.dtype.kind == "f" and levels.ndim < 2 and levels.size and ((levels > 0) & (levels < 1)).all()):

@@ -10,7 +10,7 @@ from gpukde.bandwidth import Nearest, Window, check_bandwidth
 from gpukde.base import TableEstimator
 from gpukde.inputs import check_rtol
 from gpukde.kernels import get_kernel
-from gpukde.names import by_label
+from gpukde.names import as_lists, by_label
 from gpukde.selection import FORMS, Problem, Selection
 from gpukde.sums import Summable
 
@@ -61,7 +61,7 @@ class KernelEstimator(TableEstimator):
 
     def _read_windows(self, bandwidths: Any) -> list[Window]:
         check_is_fitted(self)
-        listed = bandwidths.tolist() if hasattr(bandwidths, "tolist") else bandwidths
+        listed = as_lists(bandwidths)
         windows = [
             self._window_at(h)
             for h in (listed if isinstance(listed, Iterable) and not np.isscalar(listed) else [listed])

@@ -65,8 +65,6 @@ def rows_of(model: Any, axes: Sequence[np.ndarray], most: int = MOST_ROWS) -> Ro
 def responses_of(model: Any, rows: Rows) -> np.ndarray:
     """Return the rows' (C, n) responses in their own units."""
     assert rows.values is not None
-    if not hasattr(model, "_responses"):
-        return rows.values * model._scale
     count = len(rows.values)
     return rows.values * model._responses.scale[:count, None] + model._responses.centre[:count, None]
 
