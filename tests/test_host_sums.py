@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 from gpukde.backends import HOST
 from gpukde.backends.host import tiles, tiling
+from gpukde.backends.host.copies import without_copies
 from gpukde.backends.values import Request
 from gpukde.bandwidth import Window
 from gpukde.kernels import KERNELS
@@ -103,6 +104,16 @@ def test_slopes_are_the_derivatives_of_the_sums(rng, kernel, p, h):
 
     expected = [(dense_sums(queries + step) - dense_sums(queries - step)) / 2e-7 for step in 1e-7 * h * np.eye(4)]
     assert_allclose(sums.scaled[1:] * np.exp(sums.log_scale), expected, atol=1e-6)
+
+
+@pytest.mark.usefixtures("ordered")
+@pytest.mark.parametrize(("kernel", "p"), [("gaussian", 1), ("rectangular", 2), ("epanechnikov", math.inf)])
+def test_copies_of_a_point_are_summed_as_one(rng, kernel, p):
+    sample = weighted_sample(rng, (3 * rng.normal(size=(2100, 2))).round() / 4)
+    check_moments(sample, Queries(sample.points.coordinates[:500]), 0.5, kernel, p, 1e-5)
+
+    merged = without_copies(HOST.build_tree(sample.points, np.ones(2)))
+    assert len(merged.points) == len(np.unique(sample.points.coordinates + 0.0, axis=0))
 
 
 def test_narrow_windows_of_their_own_meet_few_points(rng, monkeypatch):

@@ -9,6 +9,7 @@ import psutil
 from scipy.special import ndtr
 
 from gpukde.backends.host import lattice
+from gpukde.backends.host.copies import without_copies
 from gpukde.backends.host.crossing import crossing
 from gpukde.backends.host.nearest import nearest
 from gpukde.backends.host.tiles import block_sums
@@ -66,6 +67,7 @@ class HostBackend:
         return points.min(axis=0), points.max(axis=0)
 
     def tile_sums(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> list[Sums]:
+        tree = without_copies(tree) if queries.exclude is None else tree
         return block_sums(tree, queries, request, stretches, careful=False)
 
     def exact_sums(self, tree: Tree, queries: Queries, request: Request) -> Sums:

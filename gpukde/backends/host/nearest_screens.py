@@ -8,6 +8,7 @@ import numpy as np
 from scipy.spatial import cKDTree
 
 from gpukde.backends.host.distance import norm
+from gpukde.backends.host.threads import run_all
 from gpukde.backends.values import probe_rows
 
 BLOCK_BYTES = 2**20
@@ -85,14 +86,19 @@ class ProductScreen:
         # In a shuffled order the first points met already give a tight threshold, however the data were sorted.
         self.rows = np.random.default_rng(0).permutation(n)
         self.factors: np.ndarray = np.empty((n, d + 1), dtype)
-        for start in range(0, n, 4096):
-            centred = self._centred(points[self.rows[start : start + 4096]])
+
+        def fill(start: int) -> None:
+            centred = self._centred(points.take(self.rows[start : start + 4096], axis=0))
             self.factors[start : start + 4096, :d] = centred
             self.factors[start : start + 4096, d] = self.shrink * np.einsum("nk,nk->n", centred, centred)
 
+        run_all(fill, range(0, n, 4096))
+
     def _centred(self, points: np.ndarray) -> np.ndarray:
         """Clipping keeps squares finite, and lengthens no distance."""
-        return np.clip((points - self.centre) / self.unit, -1e15, 1e15)
+        centred = points - self.centre
+        centred /= self.unit
+        return centred.clip(-1e15, 1e15, out=centred)
 
     def propose(self, queries: np.ndarray, count: int, p: float) -> tuple[np.ndarray, np.ndarray]:
         (n, width), m, centred = self.factors.shape, len(queries), self._centred(queries)

@@ -126,10 +126,11 @@ class _Tile(ABC):
             columns = by_column(columns).take(kept, axis=1).reshape(-1, *weights.shape).transpose(1, 0, 2)
             points, queries = np.searchsorted(kept, points[still]), queries[still]
         if not self.weights_in_kernel:
-            self.visited_weight += float(weights.sum())
+            columns = columns * weights[:, None]
+            self.visited_weight += float(columns[:, 0].sum())
             if self.order and not self.profile.compact:
                 self.visited_distance = max(self.visited_distance, self.geometry.farthest(x.min(axis=1), x.max(axis=1)))
-            columns = (columns * weights[:, None]).astype(self.weight_type, copy=False)
+            columns = columns.astype(self.weight_type, copy=False)
         prepared = self.geometry.factors(x, self.product_type) if self.product_type else self.geometry.centring(x)
         item = np.dtype(self.product_type or np.float64).itemsize * (2 if self.order or not self.product_type else 1)
         step = max(BLOCK_BYTES // (item * len(self.queries) * size), min(d // 16, 8), 1)
@@ -208,7 +209,7 @@ class _FastTile(_Tile):
             rounding += np.finfo(self.weight_type).eps * (8 + exponent / 2) + self.request.skip_share
             # Weights stop at a floor, and moments multiply it by the distance.
             lever = (1 + offsets + self.visited_distance / stretch / self.geometry.radii) ** self.order
-            floor = len(self.tree.points) * math.exp(LEAST_EXPONENT[self.weight_type]) * lever
+            floor = max(len(self.tree.points), self.visited_weight) * math.exp(LEAST_EXPONENT[self.weight_type]) * lever
             # Past a percent the total is no guide to its own error.
             part.error = np.where(self._weight_error(offsets, 12.0) < 0.01, part.total * rounding + floor, np.inf)
         return self.parts
