@@ -16,6 +16,7 @@ from gpukde.sums.cumulative import normal_cumulative
 from gpukde.sums.cumulative_line import gaussian_reach, line_cumulative
 from gpukde.sums.cumulative_pairs import block_numbers
 from gpukde.sums.folded.images import Mirrors
+from gpukde.sums.ranks import search_sorted
 
 TIGHTEST_TOLERANCE = 1e-13
 BRACKETS = 1024
@@ -115,7 +116,7 @@ class Distribution(NamedTuple):
             rows = xp.asarray((shares * n).astype(np.int64))
         else:
             running = xp.cumsum(weights if order is None else weights[order])
-            rows = xp.searchsorted(running, xp.asarray(shares) * running[-1], side="right")
+            rows = search_sorted(xp, running, xp.asarray(shares) * running[-1], "right")
         rows = xp.minimum(rows, n - 1)
         return rows if order is None else order[rows]
 

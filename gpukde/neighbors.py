@@ -17,7 +17,7 @@ from gpukde.counts import COSTLY_REACH, check_count, choose_count
 from gpukde.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
 from gpukde.grid import Grid
 from gpukde.inputs import Library, Table, check_same_rows, read_table
-from gpukde.quantile import check_quantile
+from gpukde.quantile import check_quantile, pinball_d2
 from gpukde.responses import R2Mixin, Responses, require_responses
 from gpukde.selection import Selection
 from gpukde.space import MetricEstimator
@@ -146,6 +146,13 @@ class KNeighborsRegressor(MultiOutputMixin, R2Mixin, _NeighborsEstimator):
         check_is_fitted(self)
         axes, summaries = self._on_grid(grid, math.prod(self._shape), self._at)
         return self._grid(axes, self._restored(summaries))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R² for means. For quantiles return D², one minus the pinball loss over that of the best constant."""
+        check_is_fitted(self)
+        if self._levels is None:
+            return super().score(X, y, sample_weight)
+        return pinball_d2(y, self.predict(X), self._levels.ravel().tolist(), sample_weight)
 
     def _restored(self, summaries: Array) -> Array:
         return (summaries.T * self._scale).reshape(summaries.shape[1], *self._shape)

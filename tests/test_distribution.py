@@ -98,6 +98,13 @@ def test_cdf_in_many_columns_mixes_narrow_and_wide_axes(backend, monkeypatch, rn
     assert_allclose(model.cdf(Q), dense_cdf(Q, X, h, weights=weights), rtol=0, atol=rtol)
 
 
+def test_cdf_past_an_outlier_on_the_large_input_path(take_path, backend, rng):
+    take_path("linear")
+    X = np.vstack([rng.normal(size=(100, 2)), [1e6, 1e6]])
+
+    assert_allclose(KernelDensity(0.5, backend=backend).fit(X).cdf(X), dense_cdf(X, X, 0.5), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("corner", [[-50, -50], [50, 50], [-50, 50], [0.5, 50]])
 def test_cdf_far_from_the_data(rng, corner):
     X, Q = rng.random((2000, 2)), rng.random((500, 2)) + corner

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
+from sklearn.metrics import d2_pinball_score
 from sklearn.utils.estimator_checks import check_estimator
 
 import gpukde.counts
@@ -64,6 +65,14 @@ def test_scores_take_the_backends_own_arrays(engine, rng):
     X = engine.asarray(rng.normal(size=(40, 2)))
     for kind, y in (KNeighborsRegressor, X[:, 0]), (KNeighborsClassifier, X[:, 0] > 0):
         assert kind(1, backend=engine.name).fit(X, y).score(X, y) == 1
+
+
+def test_quantiles_are_scored_by_the_pinball_loss(rng):
+    X, y, levels = rng.normal(size=(60, 2)), rng.normal(size=(60, 2)), [0.2, 0.9]
+    model = KNeighborsRegressor(9, quantile=levels).fit(X, y)
+    each = [d2_pinball_score(y, model.predict(X)[..., t], alpha=level) for t, level in enumerate(levels)]
+
+    assert model.score(X, y) == pytest.approx(np.mean(each))
 
 
 def test_thousands_of_ties_all_count(rng):

@@ -220,3 +220,9 @@ def test_several_responses_and_the_plugin_are_refused(rng):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 def test_it_is_a_scikit_learn_estimator():
     check_estimator(KernelQuantileRegression(1.0), expected_failed_checks={"check_fit1d": "a 1-D X is one column"})
+
+
+def test_a_thousand_columns_are_served(rng):
+    X = rng.normal(size=(30, 1000))
+
+    assert_array_equal(KernelQuantileRegression(1.0, backend="numpy").fit(X, X[:, 0]).predict(X), X[:, 0])

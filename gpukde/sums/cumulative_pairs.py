@@ -22,7 +22,7 @@ WINDOW_NUMBERS = 2**23
 def block_numbers(sample: Sample) -> int:
     """Return the size of a block of elementwise work: within a CPU's cache, or long beside a device's launches."""
     costs = sample.backend.costs
-    return min(2**24, int(costs.call / costs.pair) // 8)
+    return int(np.clip(costs.call / costs.pair / 8, 2**16, 2**24))
 
 
 class _Axis:

@@ -133,13 +133,11 @@ class _Work:
         costs = self.costs
         pairs = m * min(n, n * self.crowding + LEAST_PAIRS)
         by_tiles = (n + m) * costs.ordered_point + pairs * (costs.pair + columns * costs.multiply_add)
-        by_lattice = (n + m) * (columns + 4) * (costs.lattice_point / 4 + 16**self.d * costs.window_node * 1.5)
-        by_lattice += columns * costs.call / 2
-        return (
-            (6 if columns else 2) * costs.call
-            + n * columns * costs.lattice_node
-            + min(by_tiles, by_lattice if self.linear else math.inf)
-        )
+        by_lattice = math.inf
+        if self.linear:
+            by_lattice = (n + m) * (columns + 4) * (costs.lattice_point / 4 + 16**self.d * costs.window_node * 1.5)
+            by_lattice += columns * costs.call / 2
+        return (6 if columns else 2) * costs.call + n * columns * costs.lattice_node + min(by_tiles, by_lattice)
 
     def best(self, n: float, m: float, levels: int = 1) -> tuple[float, int]:
         """Return the least cost of a search among n rows, and the number of brackets that has it."""

@@ -1,6 +1,7 @@
 """One column in increasing order, and the weight between any two of its ranks."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -34,10 +35,13 @@ def ranked(sample: Sample) -> Sample:
 
 def count_up_to(sample: Sample, x: Array, closed: bool = True) -> Array:
     """Return how many rows of a `ranked` sample lie below each x, or at it too if ``closed``."""
-    xp, values, side = sample.xp, sample.points.coordinates.ravel(), "right" if closed else "left"
+    return search_sorted(sample.xp, sample.points.coordinates.ravel(), x, "right" if closed else "left")
+
+
+def search_sorted(xp: Any, values: Array, x: Array, side: str) -> Array:
+    """Return ``searchsorted``, which is several times faster among few distinct values, or with x in order."""
     if min(len(x), len(values)) < MANY or len(values) > 16 * len(x):
         return xp.searchsorted(values, x, side=side)
-    # A binary search is several times faster among few distinct values, or with the queries in order.
     counts = xp.concatenate([xp.zeros(1, np.int64), xp.flatnonzero(values[1:] != values[:-1]) + 1])
     if len(counts) < MANY:
         return xp.append(counts, len(values))[xp.searchsorted(values[counts], x, side=side)]
