@@ -116,6 +116,18 @@ def test_copies_of_a_point_are_summed_as_one(rng, kernel, p):
     assert len(merged.points) == len(np.unique(sample.points.coordinates + 0.0, axis=0))
 
 
+def test_tiles_around_the_bulk_of_heavy_tails_are_split_and_lose_no_query(rng, monkeypatch):
+    monkeypatch.setattr(tiling, "SIZES", np.array([1024]))
+    points = rng.standard_cauchy((50_000, 2))
+    queries, window = Queries(points[abs(points).max(axis=1) > 30]), Window(KERNELS["gaussian"], np.full(2, 0.1))
+    tree = HOST.build_tree(Sample(HOST, points).points, window.bandwidth)
+
+    found = tiling.query_tiles(tree, queries, Request(window, (Term(),), 1e-5), careful=False)
+
+    assert len(found) > 4
+    assert sorted(np.concatenate(found)) == list(range(len(queries)))
+
+
 def test_narrow_windows_of_their_own_meet_few_points(rng, monkeypatch):
     met, add = [], tiles._Tile._add
     monkeypatch.setattr(

@@ -10,7 +10,7 @@ from gpukde.backends.host.blocks import Geometry
 from gpukde.backends.host.distance import at_least, box_gaps
 from gpukde.backends.host.terms import by_column, term_sums
 from gpukde.backends.host.threads import run_all
-from gpukde.backends.host.tiling import BOXED_DIMS, GROUPS, query_tiles
+from gpukde.backends.host.tiling import BOXED_DIMS, GROUPS, group_boxes, query_tiles
 from gpukde.backends.host.tree import Tree
 from gpukde.backends.values import Queries, Request, Sums
 from gpukde.kernels import Power
@@ -22,7 +22,7 @@ LEAST_EXPONENT: dict[type, float] = {np.float32: -80.0, np.float64: -700.0}
 FEW_DIMS = 3
 # Up to this dimension, a float32 product for each axis beats SciPy under the Manhattan and Chebyshev norms.
 AXES_DIMS = 8
-# The first leaves tell how far the others matter, so a walk starts with about this many pairs.
+# The first leaves tell how far a Gaussian matters, so a walk starts with about this many pairs.
 FIRST_PAIRS = 2**18
 # Testing a point against a box pays where the box stands for this many queries.
 SIFTED_FROM = 16
@@ -73,15 +73,15 @@ class _Tile(ABC):
         q, m = self.geometry.q, len(self.queries)
         boxed = self.tree.ordered and len(q) <= BOXED_DIMS
         scattered = boxed and self.geometry.offsets.max() > (1.0 if self.profile.compact else 3.0)
-        starts = np.arange(0, m, -(-m // GROUPS) if scattered else m)
-        low, high = np.minimum.reduceat(q, starts, axis=1), np.maximum.reduceat(q, starts, axis=1)
+        starts, low, high = group_boxes(q, GROUPS if scattered else 1)
         limits = np.full(len(starts), np.inf)
 
         def reach() -> np.ndarray:
             limits[:] = np.maximum.reduceat(self._reach(), starts)
             return limits
 
-        for leaves in self.tree.near(low, high, self.window.bandwidth, self.window.p, reach, FIRST_PAIRS // m):
+        first = len(self.tree.points) if self.profile.compact else FIRST_PAIRS // m
+        for leaves in self.tree.near(low, high, self.window.bandwidth, self.window.p, reach, first):
             x = self.tree.block(leaves)
             self._add(leaves, x, self._wanted(x, low, high, limits) if boxed and m >= SIFTED_FROM else None)
         for part, stretch in zip(self.parts, self.stretches, strict=True):

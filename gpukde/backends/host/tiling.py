@@ -11,8 +11,8 @@ from gpukde.backends.values import Queries, Request, probe_rows
 BOXED_DIMS = 4
 GROUPS = 16
 SIZES = 2 ** np.arange(3, 13)
-# In units of a pair under the Euclidean Gaussian's fast pass.
-TILE_COST, POINT_COST, OTHER_PAIR_COST = 6e5, 60, 3.5
+# In units of a pair under the Euclidean norm, in the fast pass.
+TILE_COST, POINT_COST, OTHER_PAIR_COST = 1e6, 60, 3
 GAUSSIAN_REACH = 6.5
 
 
@@ -23,11 +23,34 @@ def query_tiles(tree: Tree, queries: Queries, request: Request, careful: bool) -
     size = _cheapest_size(tree, queries, request, careful) if boxed else min(max(256, 2**18 // n), 4096)
     if m * n > 2**18:
         size = min(size, -(-m // thread_count()))
-    if tree.ordered:
-        tiles = split_in_space(queries.coordinates, request.window.bandwidth, size, GROUPS if boxed else 1)
-    else:
-        tiles = split_evenly(m, size)
+    if boxed:
+        return _boxed_tiles(tree, queries.coordinates, request.window.bandwidth, size)
+    tiles = (
+        split_in_space(queries.coordinates, request.window.bandwidth, size) if tree.ordered else split_evenly(m, size)
+    )
     return [rows for tile in tiles if len(rows := tile[tile < m])]
+
+
+def _boxed_tiles(tree: Tree, q: np.ndarray, scales: np.ndarray, size: int) -> list[np.ndarray]:
+    """Split in space, and again where a tile lies around far more points than it has queries, as in heavy tails."""
+    n, tiles = len(tree.points), []
+    probe = tree.points.coordinates[probe_rows(n, 256)].T[:, None]
+    for tile in split_in_space(q, scales, size, GROUPS):
+        rows = tile[tile < len(q)]
+        if len(rows) > 4 * GROUPS and len(rows) * n > TILE_COST * 16 and len(q) < n:
+            _, low, high = group_boxes(np.ascontiguousarray(q.take(rows, axis=0).T), GROUPS)
+            enclosed = n * ((low[..., None] <= probe) & (probe <= high[..., None])).all(axis=0).any(axis=0).mean()
+            if enclosed * len(rows) > 4 * TILE_COST and enclosed > n / 64:
+                tiles += [rows[part] for part in _boxed_tiles(tree, q[rows], scales, len(rows) // 4)]
+                continue
+        tiles += [rows] * bool(len(rows))
+    return tiles
+
+
+def group_boxes(q: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut (d, m) queries into runs. Return where each starts, and their low and high corners, (d, runs) each."""
+    starts = np.arange(0, q.shape[1], -(-q.shape[1] // groups))
+    return starts, np.minimum.reduceat(q, starts, axis=1), np.maximum.reduceat(q, starts, axis=1)
 
 
 def _cheapest_size(tree: Tree, queries: Queries, request: Request, careful: bool) -> int:
@@ -47,7 +70,7 @@ def _cheapest_size(tree: Tree, queries: Queries, request: Request, careful: bool
     nearby = np.sort(to_queries, axis=1)[:, min(8, m - 1), None]
     each = n / m * np.mean(to_points <= nearby) / np.mean(to_queries <= nearby)
     met = np.minimum(n, ((SIZES * each) ** (1 / d) + held ** (1 / d) + LEAF ** (1 / d)) ** d)
-    pair = (1 if window.is_normal and not careful else OTHER_PAIR_COST) * (1 + request.order)
+    pair = (1 if window.p == 2 and not careful else OTHER_PAIR_COST) * (1 + request.order / 2)
     costs = (TILE_COST + met * POINT_COST) / SIZES + met * pair
     # Of sizes that cost about the same, the least has the smallest offsets, and so the least rounding.
-    return int(SIZES[np.argmax(costs <= 1.1 * costs.min())])
+    return int(SIZES[np.argmax(costs <= 1.05 * costs.min())])
