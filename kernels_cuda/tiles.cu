@@ -264,6 +264,8 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
             // The rounding of 128 additions, which does not average out where points are tied.
             double error = sum * (32 * roundoff<Real>());
             const float off = offset[r] * a.narrowing[b];
+            // The offsets in a moment are rounded even where the weights are exact.
+            if (MOMENTS) error += sum * (2 * EPSILON * off);
             if (COMPACT) {
                 error += inside[r] * (double)(band[r] * narrowing[b]) * (INNER == TABLE ? 2 : 0.25f * INNER * OUTER);
                 if (!STEP && band[r] > 0.01f) error = infinity();

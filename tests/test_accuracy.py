@@ -14,6 +14,7 @@ from gpukde.bandwidth import Window
 from gpukde.kernels import KERNELS
 from gpukde.sums import Queries, Sample, Term
 from tests import oracle
+from tests.smoothers import hat_matrix
 
 SHAPES = ["normal", "offset", "outlier", "cauchy", "far clusters", "rounded", "one spot"]
 
@@ -221,3 +222,11 @@ def test_a_row_can_be_left_out_at_any_query(engine, take_path, rng, path, kernel
 
     assert_allclose(engine.to_host(sums.log_total(engine.xp)), logsumexp(logs, axis=1), atol=1e-5)
     assert_allclose(engine.to_host(sums.means()[0]), oracle.shares(logs) * (x.T - q) / 0.4 @ values, atol=1e-5)
+
+
+def test_a_far_outlier_does_not_spoil_a_rectangular_kernels_planes(backend, take_path, rng):
+    take_path("tiles")
+    X, y = np.vstack([rng.normal(size=(99, 2)), [1e7, -1e7]]), rng.normal(size=100)
+    model = KernelRegression(1.5, kernel="rectangular", degree=1, backend=backend).fit(X, y)
+
+    assert_allclose(model.predict(X), hat_matrix(X, X, 1.5, "rectangular") @ y, atol=1e-4)
