@@ -172,3 +172,18 @@ def test_a_metric_of_the_users_gives_the_round_kernels_choice(rng):
 def test_a_density_selector_is_refused_by_name(rng):
     with pytest.raises(ValueError, match=r"bandwidth must be .*'cv'.*got 'lscv'"):
         chosen("lscv", *waves(rng, 20, 1))
+
+
+@pytest.mark.parametrize("levels", [7, 24])
+def test_auto_keeps_weekdays_and_hours_apart(rng, levels):
+    x, effects = rng.integers(0, levels, 600), rng.normal(size=levels)
+    model = KernelRegression().fit(x, effects[x] + rng.normal(0, 0.2, 600))
+
+    assert abs(model.predict(np.arange(levels)) - effects).max() < 0.2
+
+
+def test_auto_takes_a_compact_window_from_the_gaussian_in_many_columns(rng):
+    X = rng.normal(size=(60, 12))
+    gaussian, compact = (KernelRegression(kernel=k).fit(X, X[:, 0]).bandwidth_ for k in ("gaussian", "epanechnikov"))
+
+    assert np.ptp(compact / gaussian) < 1e-9

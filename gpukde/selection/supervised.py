@@ -28,7 +28,11 @@ FLAT_DEVIATIONS = 1.5
 # A column with so few values holds categories, not rounded numbers. This share of their gap keeps them apart.
 MOST_CATEGORIES = 5
 CATEGORY_FLOOR = 0.2
+# "auto" also keeps weekdays, months, hours and days of the month apart, where that scores better.
+MOST_AUTO_CATEGORIES = 31
 MOST_ALONE = 0.05
+# A compact kernel's criterion has no gradient, so a search along more columns than this is slow.
+MOST_COMPACT_COLUMNS = 10
 COVERAGE_PROBE = 256
 COVERAGE_RTOL = 1e-5
 
@@ -57,15 +61,12 @@ def _distinct_rows(problem: Problem, summary: Summary, loss: Loss) -> Sample:
     return merge_copies(summary.sample, loss.continuous)
 
 
-def _floors(problem: Problem, summary: Summary) -> np.ndarray:
+def _floors(problem: Problem, summary: Summary, categories: int = MOST_CATEGORIES) -> np.ndarray:
     """Return the rounding steps, below which a fit would be a staircase."""
     if problem.distance_range is not None:
         return np.zeros(problem.columns)
-    return pooled_steps(problem, summary.steps * np.where(_categorical(summary), CATEGORY_FLOOR, 1.0), np.min)
-
-
-def _categorical(summary: Summary) -> np.ndarray:
-    return np.array([column.levels <= MOST_CATEGORIES for column in summary.columns])
+    shares = [CATEGORY_FLOOR if column.levels <= categories else 1.0 for column in summary.columns]
+    return pooled_steps(problem, summary.steps * shares, np.min)
 
 
 def _flat_from(problem: Problem, summary: Summary) -> np.ndarray:
@@ -74,9 +75,9 @@ def _flat_from(problem: Problem, summary: Summary) -> np.ndarray:
     return FLAT_DEVIATIONS * problem.kernel_width * pooled(problem.form, summary.inner.deviations)
 
 
-def _space(problem: Problem, summary: Summary) -> Space:
+def _space(problem: Problem, summary: Summary, categories: int) -> Space:
     if problem.distance_range is None:
-        return search_space(problem, summary, _floors(problem, summary), WIDEST_DEVIATIONS)
+        return search_space(problem, summary, _floors(problem, summary, categories), WIDEST_DEVIATIONS)
     low, typical, high = (np.full(problem.columns, distance) for distance in problem.distance_range)
     typical = typical if typical[0] > 0 else high
     floors = np.clip(low / 4, typical * 1e-4, typical / 10)
@@ -117,9 +118,9 @@ def _coverage(problem: Problem) -> Callable[[Window], bool]:
     return covers
 
 
-def _cross_validated(problem: Problem, summary: Summary, loss: Loss) -> Selection:
+def _cross_validated(problem: Problem, summary: Summary, loss: Loss, categories: int = MOST_CATEGORIES) -> Selection:
     """With copies left out together the criterion is honest at every bandwidth, so the best one within limits wins."""
-    space = _space(problem, summary)
+    space = _space(problem, summary, categories)
     search = _search(problem, summary, loss, space)
     with progress(3) as advance:
         valleys = search.scan()
@@ -144,11 +145,12 @@ def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
     evaluations = (20 + 15 * parameter_count(problem.form, problem.columns)) * loss.cost
     size, gaussian = affordable_rows(problem, summary, evaluations), problem.with_gaussian()
     # The Gaussian's sums can be so much cheaper that its choice on more rows is the better guide.
-    if problem.distance_range is None and affordable_rows(gaussian, summary, evaluations) > 4 * size:
+    too_wide = problem.kernel.compact and problem.form != "scalar" and problem.columns > MOST_COMPACT_COLUMNS
+    if problem.distance_range is None and (too_wide or affordable_rows(gaussian, summary, evaluations) > 4 * size):
         return _automatic(gaussian, summary, loss).scaled(problem.kernel_width)
     rows = _distinct_rows(problem, summary, loss)
     part = problem.on(subsample(rows, size))
-    selection = _cross_validated(part, summary, loss)
+    selection = _cross_validated(part, summary, loss, MOST_AUTO_CATEGORIES)
     if len(part.sample) == len(rows) and len(summary.sample) == len(problem.sample):
         return selection
     # The variance grows with the columns that are not smoothed away, and only those narrow.
@@ -156,4 +158,5 @@ def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
     dimension = problem.dimension if problem.form == "scalar" else int(active.sum())
     whole = rows.effective_size * problem.sample.effective_size / summary.sample.effective_size
     factor = shrinkage(part.sample.effective_size, whole, dimension)
-    return carried_over(selection, np.where(active, factor, 1.0), _floors(problem, summary), len(part.sample))
+    floors = _floors(problem, summary, MOST_AUTO_CATEGORIES)
+    return carried_over(selection, np.where(active, factor, 1.0), floors, len(part.sample))
