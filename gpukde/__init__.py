@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpukde.empirical import ECDF as ECDF
     from gpukde.empirical import Histogram as Histogram
     from gpukde.empirical import NaiveDensity as NaiveDensity
+    from gpukde.fitting.supervised import EmptyWindowWarning as EmptyWindowWarning
     from gpukde.grid import Grid as Grid
     from gpukde.metrics import Minkowski as Minkowski
     from gpukde.neighbors import KNeighborsClassifier as KNeighborsClassifier
@@ -18,14 +19,13 @@ if TYPE_CHECKING:
     from gpukde.quantile import KernelQuantileRegression as KernelQuantileRegression
     from gpukde.regression import KernelRegression as KernelRegression
     from gpukde.selection import SelectionWarning as SelectionWarning
-    from gpukde.supervised import EmptyWindowWarning as EmptyWindowWarning
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that the command line's help need not wait for SciPy and scikit-learn.
 _HOMES = {
     "ECDF": "empirical",
-    "EmptyWindowWarning": "supervised",
+    "EmptyWindowWarning": "fitting.supervised",
     "Grid": "grid",
     "Histogram": "empirical",
     "KNeighborsClassifier": "neighbors",

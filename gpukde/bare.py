@@ -7,13 +7,13 @@ import numpy as np
 
 from gpukde.backends import get_backend
 from gpukde.bandwidth import Window, check_bandwidth
-from gpukde.base import weighted_sample
-from gpukde.batches import batch_size, joined
+from gpukde.fitting.base import weighted_sample
+from gpukde.fitting.batches import batch_size, joined
+from gpukde.fitting.streaming import table_shape
 from gpukde.inputs import Library, check_rtol, check_same_rows, read_table
 from gpukde.kernels import get_kernel
 from gpukde.metrics import norm_exponent
 from gpukde.names import by_label, column_names
-from gpukde.streaming import table_shape
 from gpukde.sums import Queries, Term
 
 LOG_UNDERFLOW = -720.0

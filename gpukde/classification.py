@@ -11,15 +11,15 @@ from gpukde.backends import HOST
 from gpukde.backends.protocol import Backend
 from gpukde.backends.values import Points
 from gpukde.bandwidth import Window
-from gpukde.batches import by_rows, by_slabs
-from gpukde.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
+from gpukde.fitting.batches import by_rows, by_slabs
+from gpukde.fitting.streaming import is_streamed
+from gpukde.fitting.supervised import SupervisedEstimator
 from gpukde.grid import Grid
 from gpukde.inputs import Library, is_dask, read_weights
 from gpukde.selection import Loss
 from gpukde.selection.criteria import SquaredError, value_terms
-from gpukde.streaming import is_streamed
+from gpukde.statistics.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
 from gpukde.sums import Array, Summable, Sums
-from gpukde.supervised import SupervisedEstimator
 
 # A class that costs nothing to mistake must still be a possible outcome.
 LEAST_STAKE = 1e-6

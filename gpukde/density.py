@@ -9,15 +9,15 @@ from sklearn.base import DensityMixin
 
 from gpukde.backends import HOST
 from gpukde.bandwidth import column_widths
-from gpukde.base import weighted_sample
-from gpukde.batches import by_rows, by_slabs
-from gpukde.confined import ConfinedEstimator
-from gpukde.distribution import Distribution
+from gpukde.fitting.base import weighted_sample
+from gpukde.fitting.batches import by_rows, by_slabs
+from gpukde.fitting.confined import ConfinedEstimator
 from gpukde.grid import Grid
 from gpukde.inputs import Library, is_dask, read_table, read_weights
 from gpukde.metrics import norm_exponent
 from gpukde.selection import select_density
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores, log_volume
+from gpukde.statistics.distribution import Distribution
 from gpukde.sums import Array, Queries, Sample, Summable, Sums
 from gpukde.sums.folded import Folded
 

@@ -9,12 +9,12 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from gpukde.bandwidth import column_widths
-from gpukde.base import TableEstimator, weighted_sample
-from gpukde.batches import by_rows
-from gpukde.binning import bin_shares, check_bins, choose_edges
+from gpukde.fitting.base import TableEstimator, weighted_sample
+from gpukde.fitting.batches import by_rows
+from gpukde.fitting.smoother import KernelEstimator
 from gpukde.inputs import read_table
 from gpukde.selection import select_density
-from gpukde.smoother import KernelEstimator
+from gpukde.statistics.binning import bin_shares, check_bins, choose_edges
 from gpukde.sums import Array, Sample
 from gpukde.sums.ranks import count_up_to, ranked, share_between, value_at_share
 
@@ -85,7 +85,7 @@ class Histogram(_ColumnEstimator):
     ----------
     bins : "auto", "fd", "scott", "cv", a number of even bins, or increasing edges
         Bins are [a, b), the last one closed. "auto" is "fd". A rule or a number gives at most
-        `gpukde.binning.MOST_BINS`.
+        `gpukde.statistics.binning.MOST_BINS`.
     backend : "auto", "cuda" or "numpy"
 
     Attributes

@@ -12,15 +12,15 @@ from sklearn.base import MultiOutputMixin
 from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends.protocol import Backend
-from gpukde.batches import by_rows, by_slabs
-from gpukde.counts import COSTLY_REACH, check_count, choose_count
-from gpukde.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
+from gpukde.fitting.batches import by_rows, by_slabs
+from gpukde.fitting.space import MetricEstimator
 from gpukde.grid import Grid
 from gpukde.inputs import Library, Table, check_same_rows, read_table
 from gpukde.quantile import check_quantile, pinball_d2
-from gpukde.responses import R2Mixin, Responses, require_responses
 from gpukde.selection import Selection
-from gpukde.space import MetricEstimator
+from gpukde.statistics.counts import COSTLY_REACH, check_count, choose_count
+from gpukde.statistics.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
+from gpukde.statistics.responses import R2Mixin, Responses, require_responses
 from gpukde.sums import Array, Queries, Sample
 from gpukde.sums.adaptive import distinct_queries, search
 from gpukde.sums.measured import Measured

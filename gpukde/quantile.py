@@ -13,17 +13,17 @@ from sklearn.utils.validation import column_or_1d
 from gpukde.backends.protocol import Backend
 from gpukde.backends.values import Points
 from gpukde.bandwidth import Window
-from gpukde.batches import by_rows, by_slabs
+from gpukde.fitting.batches import by_rows, by_slabs
+from gpukde.fitting.supervised import SupervisedEstimator
 from gpukde.grid import Grid
 from gpukde.inputs import check_same_rows, on_host, read_table
 from gpukde.names import as_lists
 from gpukde.progress import progress
-from gpukde.responses import Responses, require_responses
 from gpukde.selection import Loss
+from gpukde.statistics.responses import Responses, require_responses
 from gpukde.sums import Array, Queries, Summable
 from gpukde.sums.nodes import Nodes
 from gpukde.sums.quantiles import TIE, in_order, kernel_quantiles
-from gpukde.supervised import SupervisedEstimator
 
 
 def check_quantile(quantile: Any) -> np.ndarray:

@@ -8,19 +8,26 @@ import numpy as np
 from sklearn.base import MultiOutputMixin
 
 from gpukde.bandwidth import whitening
-from gpukde.batches import by_chunks, by_rows, by_slabs
-from gpukde.confined import ConfinedEstimator
+from gpukde.fitting.batches import by_chunks, by_rows, by_slabs
+from gpukde.fitting.confined import ConfinedEstimator
+from gpukde.fitting.supervised import SupervisedEstimator
 from gpukde.grid import Grid
-from gpukde.local_fit import MOST_PLANE_COLUMNS, LocalFit, LocalMean, LocalPlane, PlaneError, refuse_wide_planes
-from gpukde.places import AtPoints, OnGrid, Places
-from gpukde.responses import R2Mixin, read_responses, require_responses
 from gpukde.selection import Loss
 from gpukde.selection.criteria import SquaredError
+from gpukde.statistics.local_fit import (
+    MOST_PLANE_COLUMNS,
+    LocalFit,
+    LocalMean,
+    LocalPlane,
+    PlaneError,
+    refuse_wide_planes,
+)
+from gpukde.statistics.places import AtPoints, OnGrid, Places
+from gpukde.statistics.responses import R2Mixin, read_responses, require_responses
+from gpukde.statistics.uncertainty import HIGHEST_SIMULTANEOUS_LEVEL, KeptNoise, confidence_band, with_errors
 from gpukde.sums import Array, Queries, Sums
 from gpukde.sums.adaptive import with_radii
 from gpukde.sums.chunked.sample import Chunked
-from gpukde.supervised import SupervisedEstimator
-from gpukde.uncertainty import HIGHEST_SIMULTANEOUS_LEVEL, KeptNoise, confidence_band, with_errors
 
 
 class KernelRegression(MultiOutputMixin, R2Mixin, ConfinedEstimator, SupervisedEstimator):

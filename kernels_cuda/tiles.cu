@@ -252,8 +252,8 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
     flush();
 
     visited = warp_sum(visited);
-    // Weights below this are lost to underflow, or to the cut at FARTHEST.
-    const double floor = blockIdx.y ? 0 : a.points.count * exp2(-(double)FARTHEST);
+    // Weights below this are lost to underflow, or to the cut at FARTHEST. A moment weighs them more.
+    const double floor = blockIdx.y ? 0 : a.points.count * exp2(-(double)FARTHEST) * (MOMENTS ? 4 * FARTHEST * FARTHEST : 1);
 #pragma unroll
     for (int r = 0; r < R; ++r) {
         if (first_slot + r * 32 + lane >= a.queries.stop) break;

@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
-from gpukde import streaming
 from gpukde.backends.values import Request
 from gpukde.bandwidth import Window
+from gpukde.fitting import streaming
 from gpukde.kernels import get_kernel
 from gpukde.sums import TOTAL, Queries, Term
 from gpukde.sums.chunked import source

@@ -148,7 +148,7 @@ def test_models_in_memory_take_dask_queries_as_they_were_when_asked(client, data
 
 
 def test_the_client_gets_only_a_share_of_the_rows(client, monkeypatch):
-    monkeypatch.setattr(gpukde.streaming, "SHARE_ROWS", 500)
+    monkeypatch.setattr(gpukde.fitting.streaming, "SHARE_ROWS", 500)
     X = da.random.default_rng(0).normal(size=(20_000, 1), chunks=(3000, 1))
     # A mask leaves the blocks' sizes unknown.
     X = X[X[:, 0] > -1]

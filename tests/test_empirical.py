@@ -8,8 +8,8 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from gpukde import ECDF, Histogram, KernelDensity, NaiveDensity, Nearest
-from gpukde.binning import MOST_BINS, least_squares_scores
 from gpukde.selection.problem import SelectionWarning
+from gpukde.statistics.binning import MOST_BINS, least_squares_scores
 from gpukde.sums import Sample
 from gpukde.sums.ranks import ranked
 

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import d2_pinball_score
 from sklearn.utils.estimator_checks import check_estimator
 
-import gpukde.counts
+import gpukde.statistics.counts
 import gpukde.sums.adaptive
 from gpukde import KernelRegression, KNeighborsClassifier, KNeighborsRegressor, Minkowski, Nearest
 from gpukde.plot.models import column_names
@@ -137,7 +137,7 @@ def test_kneighbors_numbers_rows_as_given_and_skips_weight_zero(backend, data):
 @pytest.mark.parametrize("kind", ["mean", "quantile", "class"])
 @pytest.mark.parametrize("reach", [128, 8])
 def test_cross_validation_scores_every_k(backend, data, kind, reach, monkeypatch):
-    monkeypatch.setattr(gpukde.counts, "FIRST_REACH", reach)
+    monkeypatch.setattr(gpukde.statistics.counts, "FIRST_REACH", reach)
     X, y, w, _ = data
     codes = np.digitize(y, [-0.5, 0.5])
 

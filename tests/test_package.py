@@ -43,7 +43,7 @@ def test_only_the_backends_import_cupy():
     assert users == {ROOT / "gpukde/backends/cuda"}
 
 
-MATHEMATICS = {"domain", "kernels", "metrics", "bandwidth", "grid", "progress"}
+MATHEMATICS = {"names", "domain", "kernels", "metrics", "bandwidth", "grid", "progress"}
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,8 @@ MATHEMATICS = {"domain", "kernels", "metrics", "bandwidth", "grid", "progress"}
         ("backends", MATHEMATICS),
         ("sums", {"backends", *MATHEMATICS}),
         ("selection", {"sums", "backends", "inputs", *MATHEMATICS}),
+        ("statistics", {"selection", "sums", "backends", "inputs", *MATHEMATICS}),
+        ("fitting", {"statistics", "selection", "sums", "backends", "inputs", "curves", "distributed", *MATHEMATICS}),
     ],
 )
 def test_imports_point_down(layer, below):

@@ -8,10 +8,10 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from gpukde.decision import bayes_decision, check_loss
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES
 from gpukde.plot.models import check_model, classes_of, column_names, on_host, quietly, remoteness, rows_of
+from gpukde.statistics.decision import bayes_decision, check_loss
 
 MAP_NODES = 256
 MOST_NAMED_CLASSES = 20

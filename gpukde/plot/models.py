@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends.values import probe_rows
-from gpukde.supervised import EmptyWindowWarning
+from gpukde.fitting.supervised import EmptyWindowWarning
 
 MOST_ROWS = 2**20
 FADING_LOG_WEIGHT = 3.0

@@ -9,8 +9,8 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends.protocol import Backend
-from gpukde.base import TableEstimator, weighted_sample
 from gpukde.curves import PLS, LinearMap, SemiMetric
+from gpukde.fitting.base import TableEstimator, weighted_sample
 from gpukde.inputs import Library, Table, read_table
 from gpukde.metrics import NAMED_EXPONENTS, is_norm, norm_exponent
 from gpukde.sums import Array, Queries, Sample

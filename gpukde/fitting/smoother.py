@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from gpukde.bandwidth import Nearest, Window, check_bandwidth
-from gpukde.base import TableEstimator
+from gpukde.fitting.base import TableEstimator
 from gpukde.inputs import check_rtol
 from gpukde.kernels import get_kernel
 from gpukde.names import as_lists, by_label

@@ -16,9 +16,9 @@ import numpy as np
 from gpukde.backends.values import Points
 from gpukde.bandwidth import Window, whitening
 from gpukde.kernels import Table
-from gpukde.places import AtPoints, Places
 from gpukde.selection.criteria import SquaredError, value_terms
-from gpukde.sparse_planes import listed_errors
+from gpukde.statistics.places import AtPoints, Places
+from gpukde.statistics.sparse_planes import listed_errors
 from gpukde.sums import TOTAL, Array, Queries, Summable, Sums, Term
 from gpukde.sums.adaptive import with_radii
 

@@ -9,10 +9,10 @@ from scipy.special import ndtri
 
 from gpukde.backends.values import Points
 from gpukde.bandwidth import scale_bandwidth
-from gpukde.local_fit import LocalFit, LocalMean
-from gpukde.places import AtPoints, Places
 from gpukde.progress import progress
 from gpukde.selection.criteria import others_weight
+from gpukde.statistics.local_fit import LocalFit, LocalMean
+from gpukde.statistics.places import AtPoints, Places
 from gpukde.sums import Array, Queries, Sample, Summable
 from gpukde.sums.adaptive import with_radii
 from gpukde.sums.summable import weighted_totals

@@ -10,12 +10,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpukde.backends import HOST, get_backend
 from gpukde.backends.protocol import Backend
-from gpukde.batches import NeedsSlabs, batch_size
+from gpukde.fitting.batches import NeedsSlabs, batch_size
+from gpukde.fitting.streaming import read_chunks, require_room
 from gpukde.grid import Grid, check_axes, default_nodes, node_counts, occupied_range
 from gpukde.inputs import Library, Table, read_table, read_weights
 from gpukde.names import by_label, column_names
-from gpukde.responses import Responses
-from gpukde.streaming import read_chunks, require_room
+from gpukde.statistics.responses import Responses
 from gpukde.sums import Array, Sample, Summable
 from gpukde.sums.chunked.sample import Chunked
 

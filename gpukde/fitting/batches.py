@@ -12,10 +12,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gpukde.backends.protocol import Backend
+from gpukde.fitting.streaming import table_shape
 from gpukde.grid import Grid
 from gpukde.inputs import Library, is_dask
 from gpukde.progress import progress
-from gpukde.streaming import table_shape
 from gpukde.sums.chunked import source as sizes
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -48,7 +48,7 @@ def by_rows(method: Method) -> Method:
         if "_sample" not in vars(self):
             return method(self, X, *arguments, **options)
         if is_dask(X):
-            from gpukde.lazy import lazy_rows
+            from gpukde.fitting.lazy import lazy_rows
 
             return lazy_rows(self, method.__name__, X, arguments, options)
         m, d = table_shape(X)
@@ -88,7 +88,7 @@ def by_chunks(model: Any, name: str, parts: Iterable[Any]) -> Any:
     """Join ``model.name(*part)`` over the chunks of a model's own rows. On Dask the result is lazy."""
     source = model._sample.source
     if source.is_lazy:
-        from gpukde.lazy import lazy_own_rows
+        from gpukde.fitting.lazy import lazy_own_rows
 
         return lazy_own_rows(model, name, parts)
     return joined(in_turn(itertools.starmap(getattr(model, name), parts), source.count))

@@ -13,14 +13,14 @@ import numpy as np
 
 from gpukde.backends.protocol import Backend
 from gpukde.bandwidth import Nearest, Window
-from gpukde.batches import report_count
-from gpukde.counts import COSTLY_REACH, check_count, choose_count
+from gpukde.fitting.batches import report_count
+from gpukde.fitting.smoother import KernelEstimator
+from gpukde.fitting.space import MetricEstimator
 from gpukde.inputs import Table
 from gpukde.kernels import get_kernel
 from gpukde.metrics import is_norm, norm_exponent
 from gpukde.selection import Loss, select_supervised
-from gpukde.smoother import KernelEstimator
-from gpukde.space import MetricEstimator
+from gpukde.statistics.counts import COSTLY_REACH, check_count, choose_count
 from gpukde.sums import Array, Sample, Summable
 from gpukde.sums.adaptive import Adaptive, NearestWindow
 from gpukde.sums.measured import Measured

@@ -10,7 +10,7 @@ from sklearn.utils.validation import column_or_1d
 from gpukde.backends.protocol import Backend
 from gpukde.inputs import Library, check_same_rows, is_foreign, is_on_device, on_host, read_table
 from gpukde.names import as_lists, by_label
-from gpukde.responses import require_responses
+from gpukde.statistics.responses import require_responses
 from gpukde.sums import Array
 
 TIED_RISK = 1e-13

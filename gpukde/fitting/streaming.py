@@ -12,7 +12,7 @@ from gpukde import inputs
 from gpukde.backends import HOST, get_backend
 from gpukde.backends.protocol import Backend
 from gpukde.names import column_names
-from gpukde.responses import Responses
+from gpukde.statistics.responses import Responses
 from gpukde.sums.chunked import source as sizes
 from gpukde.sums.chunked import tasks
 from gpukde.sums.chunked.chunk import Chunk, Reading, Rows

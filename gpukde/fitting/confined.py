@@ -9,10 +9,10 @@ import numpy as np
 from gpukde.backends.protocol import Backend
 from gpukde.bandwidth import Nearest, Window
 from gpukde.domain import Domain, read_domain
+from gpukde.fitting.smoother import KernelEstimator
 from gpukde.inputs import Table
 from gpukde.kernels import GAUSSIAN
 from gpukde.names import by_label, describe_column
-from gpukde.smoother import KernelEstimator
 from gpukde.sums import Array, Sample, Summable
 from gpukde.sums.chunked.sample import Chunked
 from gpukde.sums.folded import Folded

@@ -1,0 +1,1 @@
+"""What the estimators share: their base classes, and how rows and queries reach the sums."""

@@ -1,0 +1,1 @@
+"""The statistics behind the estimators, on samples and sums alone."""
