@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from gpukde.backends.host.threads import run_all
 from gpukde.backends.values import CELL, Frame, Points
 
-BATCH_NUMBERS = 2**19
+BATCH_NUMBERS = 2**20
 PIECE_POINTS = 2**16
 
 
@@ -28,7 +28,9 @@ class _Groups:
         self.cell_shape = tuple(length // CELL for length in frame.shape)
         cell_count = math.prod(self.cell_shape)
         keys = np.empty(n, np.uint16 if cell_count < 2**16 else np.uint32)
-        self.offsets = np.zeros((d, n + 1), self.dtype)
+        self.offsets = np.empty((d, n + 1), self.dtype)
+        # The padding lies where its window is zero.
+        self.offsets[:, n] = np.inf
 
         def locate(start: int) -> None:
             span = slice(start, min(start + PIECE_POINTS, n))
@@ -106,10 +108,8 @@ def _trailing(windows: list[np.ndarray]) -> np.ndarray:
 
 def spread(points: Points, columns: Sequence[int], frame: Frame) -> np.ndarray:
     groups = _Groups(points.coordinates, frame)
-    n, d = points.coordinates.shape
-    amounts = np.zeros((len(columns), n + 1), groups.dtype)
-    for amount, column in zip(amounts, columns, strict=True):
-        amount[:n] = points.amounts(column)
+    d = points.coordinates.shape[1]
+    amounts = [np.asarray(points.amounts(column), groups.dtype) for column in columns]
     fields = np.zeros((len(columns), *frame.shape))
     footprint_shape = (frame.footprint,) * d
     # Overlapping views of the fields, one for each cell's footprint.
@@ -126,7 +126,8 @@ def spread(points: Points, columns: Sequence[int], frame: Frame) -> np.ndarray:
         by_cell = csr_array((np.ones(len(corners)), np.arange(len(corners)), bounds))
         patches = np.empty((len(amounts), len(bounds) - 1, frame.footprint**d))
         for patch, amount in zip(patches, amounts, strict=True):
-            patch[:] = by_cell @ ((windows[0] * amount.take(rows)[:, None]) @ trailing).reshape(len(rows), -1)
+            leading = windows[0] * amount.take(rows, mode="clip")[:, None] if amount.ndim else windows[0]
+            patch[:] = by_cell @ (leading @ trailing).reshape(len(rows), -1)
         return corners[bounds[:-1]], patches.reshape(len(amounts), -1, *footprint_shape)
 
     def combine(result: tuple[np.ndarray, np.ndarray]) -> None:

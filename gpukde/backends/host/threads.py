@@ -31,6 +31,12 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="gpukde")
 
 
+@functools.cache
+def _keep_blocks_mapped() -> None:
+    """Once glibc has freed a block this large, it reuses smaller ones instead of faulting each in afresh."""
+    np.empty(30 * 2**20, np.uint8)
+
+
 class _SerialBlas:
     """Keeps BLAS to one thread while any caller is inside, so that it does not compete with the pool."""
 
@@ -75,6 +81,7 @@ def run_all(
             return work(item)
 
     threads = min(thread_count(), len(items))
+    _keep_blocks_mapped()
     with progress(len(items)) as advance:
 
         def finish(result: Result) -> None:

@@ -15,7 +15,8 @@ from gpukde.backends.host.tree import Tree
 from gpukde.backends.values import Queries, Request, Sums
 from gpukde.kernels import Power
 
-BLOCK_BYTES = 2**19
+# Large enough that threads spend little time handing over the interpreter's lock.
+BLOCK_BYTES = 2**21
 # exp is slow where it underflows, so exponents stop here. The error estimate counts what that adds.
 LEAST_EXPONENT: dict[type, float] = {np.float32: -80.0, np.float64: -700.0}
 # Up to this dimension the plain formula costs no more than the ways around it.

@@ -70,10 +70,15 @@ class AxisBlur:
         if self.rows is None:
             return (flat.T @ matrix).reshape(*field.shape[1:], self.count)
         out = self.xp.empty((flat.shape[1], len(self.rows), BLOCK))
-        step = max(1, GATHERED_NUMBERS // (self.rows.shape[1] * flat.shape[1]))
-        for start in range(0, len(self.rows), step):
-            some = slice(start, start + step)
-            out[:, some] = (flat[self.rows[some]].transpose(0, 2, 1) @ matrix[some]).transpose(1, 0, 2)
+        if self.xp is np and flat.shape[1] >= BLOCK:
+            # A call costs NumPy little, so it takes each block where it lies. A GPU needs them batched.
+            for block, rows in enumerate(self.rows):
+                np.matmul(flat[rows[0] : rows[-1] + 1].T, matrix[block], out=out[:, block])
+        else:
+            step = max(1, GATHERED_NUMBERS // (self.rows.shape[1] * flat.shape[1]))
+            for start in range(0, len(self.rows), step):
+                some = slice(start, start + step)
+                out[:, some] = (flat[self.rows[some]].transpose(0, 2, 1) @ matrix[some]).transpose(1, 0, 2)
         return out.reshape(flat.shape[1], -1)[:, : self.count].reshape(*field.shape[1:], self.count)
 
 

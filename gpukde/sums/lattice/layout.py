@@ -14,7 +14,8 @@ MOST_RUNS = 16
 MOST_NODES = 2**28
 # Beyond this many cells from zero a node's coordinate is no longer exact.
 FARTHEST_CELL = 2.0**42
-GAPS = (16, 48, 128, 512, 4096)
+# The gaps, in cells beyond a footprint, at which runs may be split.
+GAPS = (1, 12, 48, 192, 2048)
 
 
 class Layout(NamedTuple):
@@ -45,7 +46,7 @@ def dense_parts(
         np.floor(np.stack([cloud.low, cloud.high], 1) / (CELL * steps[:, None])), -FARTHEST_CELL, FARTHEST_CELL
     )
     layouts = []
-    for gap in GAPS:
+    for gap in (design.footprint // CELL + extra for extra in GAPS):
         runs, outside = [], np.zeros(cells.shape[1], dtype=bool)
         for axis_cells, axis_order, axis_limits in zip(cells, order, limits, strict=True):
             axis_runs, missed = _runs(
