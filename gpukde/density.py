@@ -89,7 +89,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
     def pdf(self, X: Any) -> Any:
         """Return the density at each row of X. Below 1e-300 it may be zero."""
         points = self._read_queries(X)
-        floor = self._sample.xp.full(len(points), self._log_floor)
+        floor = None if self._window.profile.compact else self._sample.xp.full(len(points), self._log_floor)
         return self._export(
             self._density(self._sample.sums(Queries(points, log_floor=floor), self._window, self._rtol)), X
         )

@@ -61,6 +61,7 @@ class Power:
         rest = (1 - inside**self.inner) ** max(self.outer - 1, 0)
         return np.where(r < 1, self.inner * self.outer * inside ** (self.inner - 1) * rest, 0.0)
 
+    @functools.cache  # noqa: B019 (there are only a few kernels)
     def polynomial(self) -> Polynomial:
         return (1 - Polynomial([0.0, 1.0]) ** self.inner) ** self.outer
 

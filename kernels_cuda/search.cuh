@@ -47,7 +47,7 @@ struct Searcher {
                 return lift<NORM>(distance * search.screen_unit, search.window.p);
             }
             double folded = 0;
-#pragma unroll 4
+#pragma unroll(D ? D : 4)
             for (int k = 0; k < dims(); ++k) {
                 const double gap = box_gap(search.boxes.level[level], entries, dims(), entry, k, __ldg(q + k), __ldg(q + k));
                 folded = fold<NORM>(folded, gap * __ldg(search.window.inverses + k), search.window.p);

@@ -17,7 +17,8 @@ struct TensorArgs {
     i64 chunks;
 };
 
-template <int STEPS, bool WHOLE, class Reducer>
+// Up to 8 coordinates leave half a step free. PACKED puts low * high there, which saves one product of the three.
+template <int STEPS, bool WHOLE, bool PACKED, class Reducer>
 __global__ __launch_bounds__(THREADS) void tensor_pairs(const TensorArgs a) {
     __shared__ uint4 staged[STEPS][8][32];
     const int lane = lane_index(), chunks = WHOLE ? 1 : a.chunks;
@@ -65,7 +66,7 @@ __global__ __launch_bounds__(THREADS) void tensor_pairs(const TensorArgs a) {
 #pragma unroll
                     for (int t = 0; t < 2; ++t) {
                         multiply_add(small[t], q[t][k][0], x.z, x.w);
-                        multiply_add(small[t], q[t][k][1], x.x, x.y);
+                        if (!PACKED) multiply_add(small[t], q[t][k][1], x.x, x.y);
                         // In a single step the small products come first, so they may share the sum.
                         multiply_add(STEPS == 1 ? small[t] : large[t], q[t][k][0], x.x, x.y);
                     }

@@ -71,7 +71,7 @@ template <int NORM, int D>
 INLINE double exact_fold(const Points& points, i64 j, const double* q, const Window& window) {
     const double* x = points.x + j * points.row_step;
     double folded = 0;
-#pragma unroll 4
+#pragma unroll(D ? D : 4)
     for (int k = 0; k < (D ? D : (int)points.dims); ++k) {
         double u = __ldg(x + k * points.axis_step) - __ldg(q + k);
         u = window.divide ? u / __ldg(window.divisors + k) : __dmul_rn(u, __ldg(window.inverses + k));

@@ -50,9 +50,9 @@ VARIANTS = {
         *(f"wide_pairs<float,{norm},Screener<{norm}>>" for norm in range(4)),
     ],
     "tensor.cu": [
-        *(f"tensor_pairs<{steps},true,Summer<float,0,0,2,1,1,false>>" for steps in (1, 2, 8)),
-        "tensor_pairs<1,true,Summer<float,2,0,2,1,2,true>>",
-        "tensor_pairs<4,false,Screener<2>>",
+        *(f"tensor_pairs<{steps},true,false,Summer<float,0,0,2,1,1,false>>" for steps in (1, 2, 8)),
+        "tensor_pairs<1,true,true,Summer<float,2,0,2,1,2,true>>",
+        "tensor_pairs<4,false,false,Screener<2>>",
     ],
 }
 

@@ -16,6 +16,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 
 import gpukde
 import gpukde.backends
+from gpukde.backends.cuda import structs
 from tests.conftest import HAS_GPU
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -183,6 +184,8 @@ def test_a_thousand_fits_leak_no_device_memory(rng):
         for index in range(1000):
             kernel = ["gaussian", "epanechnikov"][index % 2]
             gpukde.KernelRegression(0.2 + index / 1e4, kernel=kernel).fit(X, X[:, 0]).predict(X)
+            # The small tables that are kept for reuse are bounded in number, but not all of one size.
+            structs._uploaded.cache_clear()
             used.append(cupy.get_default_memory_pool().used_bytes())
     finally:
         gc.enable()

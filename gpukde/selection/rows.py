@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukde.selection.summary import MOSTLY, POINT_MASS, Summary, varies
+from gpukde.selection.summary import MOSTLY, POINT_MASS, Summary, count_true, varies
 from gpukde.sums import Array, Sample
 
 SEED = 0
@@ -32,7 +32,7 @@ def _keys(xp: Any, columns: list[Array]) -> Array:
 
 def _distinct(xp: Any, columns: list[Array]) -> int:
     keys = xp.sort(_keys(xp, columns))
-    return 1 + int((keys[1:] != keys[:-1]).sum())
+    return 1 + count_true(xp, keys[1:] != keys[:-1])
 
 
 def _groups(sample: Sample, columns: list[Array]) -> Groups:

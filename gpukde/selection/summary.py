@@ -61,14 +61,14 @@ def read_column(xp: Any, x: Array, weights: Array | None) -> Column:
 
     gaps = x[1:] - x[:-1]
     tied = gaps <= ROUNDING * abs(x[1:])
-    levels, step, copied, masses = n - int(tied.sum()), 0.0, False, []
+    levels, step, copied, masses = n - count_true(xp, tied), 0.0, False, []
     if 1 < levels < n:
         gaps = gaps[~tied]
         step = float(gaps.min())
         ends = xp.concatenate([xp.flatnonzero(~tied), xp.full(1, n - 1)])
         counts = xp.concatenate([ends[:1] + 1, ends[1:] - ends[:-1]])
-        copied = int((counts > 1).sum()) > FAR_MORE * int((gaps < 1.5 * step).sum())
-        masses = x[ends[_stand_out(counts, n)]].tolist()
+        copied = count_true(xp, counts > 1) > FAR_MORE * count_true(xp, gaps < 1.5 * step)
+        masses = x[ends[_stand_out(xp, counts, n)]].tolist()
 
     few = max(int(n * STRAY_SHARE), int(n >= 8))
     low, high = float(x[few]), float(x[n - 1 - few])
@@ -76,10 +76,10 @@ def read_column(xp: Any, x: Array, weights: Array | None) -> Column:
     return Column(quartile_range, step, levels, copied, (low - margin, high + margin), masses)
 
 
-def _stand_out(counts: Array, n: int) -> Array:
+def _stand_out(xp: Any, counts: Array, n: int) -> Array:
     """Return which of the values, counted so often, are point masses among many ordinary values."""
     lone, large = counts > max(LONE_POINT_MASS * n, LONE_POINT_ROWS), counts > POINT_MASS * n
-    if int((counts == 1).sum()) > MOSTLY * len(counts):
+    if count_true(xp, counts == 1) > MOSTLY * len(counts):
         return lone | (large & (counts > 1))
     others = counts[~large]
     return large & (counts > (FAR_MORE * float(others.mean()) if len(others) >= FAR_MORE else n))
@@ -96,6 +96,11 @@ def _quantile(xp: Any, x: Array, places: Array | None, share: float) -> float:
         fraction = float(target[0] - places[k]) / max(float(places[k + 1] - places[k]), 1e-300)
     below, above = float(x[k]), float(x[min(k + 1, len(x) - 1)])
     return below + fraction * (above - below)
+
+
+def count_true(xp: Any, mask: Array) -> int:
+    """Summing booleans would make CuPy compile a reduction, which takes seconds."""
+    return len(xp.flatnonzero(mask))
 
 
 class Summary:
@@ -166,7 +171,7 @@ class Summary:
             if low > self.points.low[k] or high < self.points.high[k]:
                 inside = (x[:, k] >= low) & (x[:, k] <= high)
                 kept = inside if kept is None else kept & inside
-        if kept is None or int(kept.sum()) < len(x) / 2:
+        if kept is None or count_true(self.xp, kept) < len(x) / 2:
             return self
         inner = self.sample.take(self.xp.flatnonzero(kept))
         return Summary(inner) if (varies(inner) == varies(self.sample)).all() else self

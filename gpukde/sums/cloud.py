@@ -15,7 +15,19 @@ class Cloud:
         self, backend: Backend, coordinates: Array, extent: tuple[np.ndarray, np.ndarray] | None = None
     ) -> None:
         self.backend, self.coordinates = backend, coordinates
-        self.low, self.high = extent or backend.extent(coordinates)
+        self._extent = extent
+
+    def _measured(self) -> tuple[np.ndarray, np.ndarray]:
+        self._extent = self._extent or self.backend.extent(self.coordinates)
+        return self._extent
+
+    @property
+    def low(self) -> np.ndarray:
+        return self._measured()[0]
+
+    @property
+    def high(self) -> np.ndarray:
+        return self._measured()[1]
 
     def __len__(self) -> int:
         return len(self.coordinates)

@@ -120,6 +120,7 @@ class Moments:
         return total[0] + total[1]
 
 
+@functools.cache
 def _polynomial(profile: Power, term: Term, side: int) -> np.ndarray:
     """Return the term's weight as a polynomial in ``u = (x − q) / h``, on the side where u has this sign."""
     coefficients = profile.polynomial().coef.astype(np.float64)
@@ -160,10 +161,11 @@ def interval_sums(line: Line, queries: Queries, request: Request) -> Sums:
         sides = {-1: moments.pieces(q, start, ties[0]), 1: moments.pieces(q, ties[1], stop)}
     sums = Sums(xp.zeros(len(q)), xp.empty((len(request.terms), len(q))), xp.empty(len(q)))
     for row, term in zip(sums.scaled, request.terms, strict=True):
-        total = sum(
+        parts = (
             moments.polynomial_sum(_polynomial(profile, term, side), term.value, pieces)
             for side, pieces in sides.items()
         )
+        total = functools.reduce(operator.iadd, parts)
         if ties is not None and term == Term(term.value):
             total = total + moments.between(term.value, 0, ties)[0]
         row[order] = total

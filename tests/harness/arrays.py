@@ -93,7 +93,8 @@ class _Namespace:
         if isinstance(attribute, type) or not callable(attribute):
             return attribute
         call = _on_device(attribute, strict=name not in ("asarray", "array"))
-        for method in ("at", "reduceat") if isinstance(attribute, np.ufunc) else ():
+        # Other ufuncs' methods are missing from CuPy or, like maximum.at, round to float32.
+        for method in ("at", "reduceat") if attribute is np.add else ():
             setattr(call, method, _on_device(getattr(attribute, method)))
         return call
 

@@ -16,7 +16,7 @@ from gpukde.kernels import GAUSSIAN
 WARPS = 4
 TERM_WIDTH = 10
 MOST_TERMS = 16
-MOST_UNROLLED_DIMS = 3
+MOST_UNROLLED_DIMS = 8
 
 
 def _kernel(name: str, tree: Tree, window: Window, *more: object) -> str:

@@ -130,9 +130,12 @@ class _Operands:
             self.fields = (*(v.T.astype(self.dtype, order="C") for v in (q, x)), width, len(q))
             return
         squares = [(v * deflation).astype(np.float32) for v in (q_squares, (x * x) @ xp.ones(width))]
+        q, x, self.packed = self._halves(-2 * q), self._halves(x), tree.dims <= 8
+        if self.packed:
+            q[0, :, 8:], x[1, :, 8:] = q[1, :, :8], x[0, :, :8]
         # The fragment orders of mma.m16n8k16, from (half, tile, [row half], row, step, column half, lane, pair).
-        q = self._halves(-2 * q).reshape(2, -1, 2, 8, width // 16, 2, 4, 2).transpose(1, 4, 0, 3, 6, 5, 2, 7)
-        x = self._halves(x).reshape(2, -1, 8, 8, width // 16, 2, 4, 2).transpose(1, 4, 2, 3, 6, 0, 5, 7)
+        q = q.reshape(2, -1, 2, 8, width // 16, 2, 4, 2).transpose(1, 4, 0, 3, 6, 5, 2, 7)
+        x = x.reshape(2, -1, 8, 8, width // 16, 2, 4, 2).transpose(1, 4, 2, 3, 6, 0, 5, 7)
         self.fields = (xp.ascontiguousarray(q), xp.ascontiguousarray(x), *squares, chunks)
 
     def _halves(self, x: Array) -> Array:
@@ -160,7 +163,11 @@ class _Operands:
     ) -> None:
         device, (steps, chunks) = self.tree.device, _steps(self.tree.dims)
         if self.arithmetic == "tensor":
-            file, kernel, tile = "tensor.cu", instance("tensor_pairs", steps, chunks == 1, reducer), BLOCK_QUERIES
+            file, kernel, tile = (
+                "tensor.cu",
+                instance("tensor_pairs", steps, chunks == 1, self.packed, reducer),
+                BLOCK_QUERIES,
+            )
         else:
             file, kernel, tile = (
                 "wide.cu",

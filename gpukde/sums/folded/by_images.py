@@ -120,7 +120,9 @@ class ByImages:
         xp = self.xp
         own, others = (xp.where(part.total != 0, part.log_scale, -1e308) for part in (sums, more))
         top = own.copy()
-        xp.maximum.at(top, rows, others)
+        # CuPy's maximum.at rounds to float32. Of the writes to one row some one wins, so a few rounds reach the top.
+        while len(higher := xp.flatnonzero(others > top.take(rows))):
+            top[rows.take(higher)] = others.take(higher)
         scaled, factors = sums.scaled * xp.exp(own - top), xp.exp(others - top.take(rows))
         for total, addends in zip(scaled, more.scaled, strict=True):
             xp.add.at(total, rows, addends * factors)

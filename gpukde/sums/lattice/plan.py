@@ -56,7 +56,8 @@ class Planner:
     def at_points(self, queries: Cloud) -> Plan | None:
         m = len(queries)
         gathering = self._window_cost(m, self.usual, self.terms)
-        if gathering > self._tile_cost(m, 1.0):
+        spreading = 0.0 if self.earlier else self._window_cost(len(self.points), self.usual, len(self.columns))
+        if gathering + spreading + 3 * self.costs.call > self._tile_cost(m, 1.0):
             return None
         target = self._layout(queries, self.usual, self.usual.steps(self.h), len(self.points), gathering)
         if target is None or not self._fits(target):
@@ -68,7 +69,7 @@ class Planner:
         """Most nodes of a grid can lie far from the data. A finer lattice reaches them for less than a careful pass."""
         shape = tuple(len(axis) for axis in axes)
         m = math.prod(shape)
-        plan = self._plan(self.usual, m, shape, None, 0.0)
+        plan = self._if_worthwhile(self._plan(self.usual, m, shape, None, 0.0), m)
         if plan is not None:
             careful = self.costs.ordered_point * (len(self.points) + m) + 5 * self.costs.call
             reach = FULL_REACH
@@ -78,7 +79,7 @@ class Planner:
                 far = self._plan(design(self.request, reach, self.usual.footprint), m, shape, None, 0.0)
             if far is not None and far.cost < plan.cost + careful:
                 plan = far
-        return self._if_worthwhile(plan, m)
+        return plan
 
     def over_pairs(self) -> Plan | None:
         """For a sum over all pairs of the sample, the spread is its own gather."""
