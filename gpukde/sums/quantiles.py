@@ -166,12 +166,7 @@ class _Brackets:
 
     def scan(self, queries: Queries, windows: Sequence[Window]) -> Iterator[tuple[int, Sums]]:
         """Yield each window's sums: the total weight, then the weight below each inner cut."""
-        sample, terms = self.sample, [Term(column) for column in range(self.count)]
-        if queries.exclude is None or queries.radii is not None or len(sample.points.low) > 1:
-            return self.marked.scan(queries, windows, self.rtol, terms)
-        # A query that leaves a row out lies at that row, and intervals serve such queries only all together.
-        found = self.marked.scan(sample.own_queries(leave_out=True), windows, self.rtol, terms)
-        return ((index, sums.take(queries.exclude)) for index, sums in found)
+        return self.marked.scan(queries, windows, self.rtol, [Term(column) for column in range(self.count)])
 
     def find(self, queries: Queries, window: Window, sums: Sums, share: Array | float) -> Array:
         """Return the row at which each query's running weight reaches this share of its total."""
