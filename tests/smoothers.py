@@ -30,8 +30,13 @@ def hat_matrix(
     u = u - mean[:, None]
     u -= np.einsum("mn,mnk->mk", shares, u)[:, None]
     weighted = (shares[:, :, None] * u).transpose(0, 2, 1)
-    slopes = np.linalg.solve(weighted @ u + RIDGE * np.eye(u.shape[2]), weighted)
-    values = shares - np.einsum("mk,mkn->mn", mean, slopes)
+    covariance = weighted @ u + RIDGE * np.eye(u.shape[2])
+    slopes = np.linalg.solve(covariance, weighted)
+    squared_distance = (mean * np.linalg.solve(covariance, mean[..., None])[..., 0]).sum(axis=1)
+    reach = 9 + np.exp(logs).sum(axis=1) / (1 if weights is None else weights.mean())
+    values = shares - np.einsum(
+        "mk,mkn->mn", mean * np.sqrt(reach / np.maximum(squared_distance, reach))[:, None], slopes
+    )
     # Shares add up to one, whatever rounding did to the slopes.
     values += shares * (1 - values.sum(axis=1, keepdims=True))
     values[empty] = np.nan

@@ -48,10 +48,9 @@ def table(rng):
 def test_scikit_learns_checks_pass(estimator):
     estimator = clone(estimator).set_params(backend="numpy")
     results = check_estimator(estimator, on_fail=None)
-    # A 1-D X is one column here. Weights are relative, so a weight of two cannot count as two of k neighbours.
-    by_design = {"check_fit1d"} | (
-        {"check_sample_weight_equivalence_on_dense_data"} if hasattr(estimator, "n_neighbors") else set()
-    )
+    # A 1-D X is one column here. Weights are relative, so a weight of two cannot count as two rows.
+    counts_rows = hasattr(estimator, "n_neighbors") or getattr(estimator, "degree", 0)
+    by_design = {"check_fit1d"} | ({"check_sample_weight_equivalence_on_dense_data"} if counts_rows else set())
 
     assert {result["check_name"] for result in results if result["status"] == "failed"} == by_design
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)

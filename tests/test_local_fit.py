@@ -68,6 +68,20 @@ def test_without_a_slope_to_fix_it_is_the_local_mean(backend):
     assert_allclose(model.gradient([2.7]), 0, atol=1e-5)
 
 
+def test_a_line_stays_near_the_data_across_a_gap_and_beyond_them(backend, rng):
+    x = np.append(rng.uniform(0, 4, 100), rng.uniform(7, 10, 100))
+    y = np.sin(3 * x) + rng.normal(0, 0.3, 200)
+    predicted = KernelRegression(0.12, degree=1, backend=backend).fit(x, y).predict(np.linspace(-5, 15, 200))
+
+    assert abs(predicted).max() < 1.5 * abs(y).max()
+
+
+def test_a_wide_line_reaches_a_far_row_of_its_own(backend, rng):
+    x = np.append(rng.normal(size=100), 30)
+
+    assert_allclose(KernelRegression(200, degree=1, backend=backend).fit(x, 2 * x).predict([30]), 60, rtol=1e-4)
+
+
 @pytest.mark.parametrize("second", [lambda x: 2 * x + 1, np.ones_like], ids=["collinear", "constant"])
 def test_a_redundant_column_changes_nothing_and_needs_no_pairs(rng, paths, second):
     x, y = surface(rng, 20_000, 1)

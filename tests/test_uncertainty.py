@@ -53,6 +53,13 @@ def test_errors_are_right_where_too_few_rows_fix_a_plane(backend, rng, d, kernel
     assert_allclose(model.predict(Q, return_std=True)[1], np.sqrt(variances), rtol=1e-3)
 
 
+def test_errors_off_the_line_of_many_collinear_rows_are_the_local_means(backend, rng):
+    X, y, Q = rng.random((200, 1)) * [1, 2], rng.normal(size=200), rng.random((5, 2))
+    errors = KernelRegression(0.2, degree=1, backend=backend).fit(X, y).predict(Q, return_std=True)[1]
+
+    assert_allclose(errors, dense_errors(Q, X, y, 0.2), rtol=1e-3)
+
+
 @pytest.mark.parametrize("degree", [0, 1])
 @pytest.mark.parametrize("kernel", ["gaussian", "epanechnikov"])
 def test_errors_honour_periods(backend, rng, degree, kernel):

@@ -1,11 +1,13 @@
 """Local means and local planes: their values, slopes and variances, from kernel sums.
 
 Both are linear in the responses, ``r(x) = Σ ℓ_i(x) Y_i``. With ``u_i = (X_i − x) / h``, and m and C the mean and the
-covariance of u under the kernel's weights, a plane has ``ℓ_i ∝ w_i K(u_i) (1 − mᵀ (C + RIDGE)⁻¹ (u_i − m))``.
+covariance of u under the kernel's weights, a plane has ``ℓ_i ∝ w_i K(u_i) (1 − t mᵀ (C + RIDGE)⁻¹ (u_i − m))``.
+
+A plane is followed only so far: ``t = min(1, √(REACH² + S) / D)``, where S is the window's weight in rows and
+``D² = mᵀ (C + RIDGE)⁻¹ m``. An unweighted row of the window itself has ``D² < S``, so there t is one.
 """
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,11 +20,11 @@ from gpukde.bandwidth import Window, whitening
 from gpukde.kernels import Table
 from gpukde.selection.criteria import SquaredError, value_terms
 from gpukde.statistics.places import AtPoints, Places
-from gpukde.statistics.sparse_planes import listed_errors
 from gpukde.sums import TOTAL, Array, Queries, Summable, Sums, Term
 from gpukde.sums.adaptive import with_radii
 
 RIDGE = 1e-10
+REACH = 3.0
 MOST_PLANE_COLUMNS = 32
 MOST_MAGNIFICATION = 50
 """A result that magnifies the error of its sums by more than this is redone from better sums."""
@@ -96,11 +98,13 @@ class _Planes:
     """The least-squares planes at m queries, from sums whose moments are taken about an origin.
 
     In bandwidths from that origin, ``query`` (d, m) is where the query lies, if not there, and ``centre`` is the
-    points' mean. ``lever`` is ``C⁻¹ (query − centre)``.
+    points' mean. ``lever`` is ``t C⁻¹ (query − centre)``.
     """
 
-    def __init__(self, xp: Any, sums: Sums, d: int, columns: int, query: Array | None) -> None:
-        self.xp, self.sums, means = xp, sums, sums.means()
+    def __init__(self, fit: LocalFit, sums: Sums, query: Array | None) -> None:
+        xp, d, columns = fit.sample.xp, len(fit.window.bandwidth), fit.columns
+        self.sums, means = sums, sums.means()
+        self.rows = xp.exp(sums.log_total(xp)) * (len(fit.sample) / fit.sample.total_weight)
         responses, self.centre, rest = means[:columns], means[columns : columns + d], means[columns + d :]
         away = -self.centre if query is None else query - self.centre
         system = xp.empty((d, d + 1 + columns, means.shape[1]))
@@ -109,14 +113,20 @@ class _Planes:
         system[:, d] = away
         system[:, d + 1 :] = rest[-d * columns :].reshape(d, columns, means.shape[1]) - self.centre[:, None] * responses
         _solve(xp, system)
-        self.lever, self.slopes = system[:, d], system[:, d + 1 :]
-        self.estimates = responses + _dot(self.slopes, away)
+        reach = REACH**2 + self.rows
+        share = xp.sqrt(reach / xp.maximum(_dot(system[:, d], away), reach))
+        self.lever, self.slopes = system[:, d] * share, system[:, d + 1 :]
+        step = _dot(self.slopes, away) * share
+        self.estimates = responses + step
         # How far errors in the moments carry: into the covariance, through its inverse, the lever and the slopes.
         self.spread = 1 + xp.sqrt(_dot(self.centre, self.centre))
         self.looseness = sum(system[k, k] for k in range(d)) * self.spread
-        self.leverage = 1 + xp.sqrt(_dot(self.lever, self.lever)) * self.spread
-        steepest = _dot(self.slopes, self.slopes)
-        self.steepness = 1 + xp.sqrt(steepest[0] if columns == 1 else steepest.max(axis=0)) * self.spread
+        arm = xp.sqrt(_dot(self.lever, self.lever)) * self.spread
+        self.leverage = 1 + arm
+        self.steepness = 1 + xp.sqrt(_greatest(_dot(self.slopes, self.slopes))) * self.spread
+        # Where the limit acts, they carry through D too.
+        self.unsteadiness = (share < 1) * arm * arm / reach / 2
+        self.magnification = self.leverage * self.steepness + _greatest(xp.abs(step)) * self.unsteadiness
 
 
 Statistic = Callable[[_Planes, Places, float], tuple[Array, Array]]
@@ -131,7 +141,7 @@ class LocalPlane(LocalFit):
         return _plane_terms(len(self.window.bandwidth), self.columns)
 
     def estimates(self, places: Places, sums: Sums | None = None) -> Array:
-        return self._settled(places, lambda planes, *_: (planes.estimates, planes.leverage * planes.steepness), sums)
+        return self._settled(places, lambda planes, *_: (planes.estimates, planes.magnification), sums)
 
     def slopes(self, places: Places) -> Array:
         d = len(self.window.bandwidth)
@@ -149,7 +159,7 @@ class LocalPlane(LocalFit):
         width = self.window.profile.squared().width
 
         def statistic(planes: _Planes, places: Places, rtol: float) -> tuple[Array, Array]:
-            errors, magnification, rounding = [], planes.leverage * planes.steepness, xp.zeros(len(planes.spread))
+            errors, magnification = [], planes.magnification + planes.unsteadiness
             height, lever = 1 - _dot(planes.lever, planes.centre), planes.lever * width
             for part in noise:
                 squares = self._noise_sums(places, part, rtol, (Term(), *_moments(d)))
@@ -158,21 +168,13 @@ class LocalPlane(LocalFit):
                 for moment, (j, k) in zip(means[d:], _pairs(d), strict=True):
                     addends.append(moment * lever[j] * lever[k] * (1 if j == k else 2))
                 # A sum that rounding leaves undetermined must not be taken for small.
-                least = 1e-15 * sum(map(xp.abs, addends))
-                factor = xp.maximum(sum(addends), least)
-                rounding = xp.maximum(rounding, least / factor)
+                factor = xp.maximum(sum(addends), 1e-15 * sum(map(xp.abs, addends)))
                 errors.append(self._plain_error(planes.sums, squares) * xp.sqrt(factor))
                 magnification = xp.maximum(magnification, planes.leverage**2 / factor / 4)
-            return xp.stack([*planes.estimates, *errors, rounding, planes.sums.log_total(xp)]), magnification
+            return xp.stack([*planes.estimates, *errors]), magnification
 
         # A mean is only as good as the sums that gave it, and a squared lever needs it found once more.
-        results = self._settled(places, statistic, centrings=2)
-        if len(index := xp.flatnonzero(results[-2] > max(self.rtol, 1e-8) / 10)):
-            _, queries = with_radii(self.sample, places.take(xp, index), self.window)
-            listed = listed_errors(self.sample, noise, queries, self.window, RIDGE, results[-1][index])
-            errors = results[self.columns : -2]
-            errors[:, index] = xp.where(xp.isnan(listed), errors[:, index], listed)
-        return results[:-2]
+        return self._settled(places, statistic, centrings=2)
 
     def _settled(self, places: Places, statistic: Statistic, sums: Sums | None = None, centrings: int = 1) -> Array:
         """Return the statistic, redone wherever it magnifies the sums' errors.
@@ -186,9 +188,8 @@ class LocalPlane(LocalFit):
         if not len(index := xp.flatnonzero(doubtful)):
             return results
         _, queries = with_radii(self.sample, places.take(xp, index), self.window)
-        centre, log_rows = planes.centre[:, index], sums.take(index).log_total(xp)
-        left = xp.ones(len(index), dtype=bool)
-        crowded = xp.flatnonzero(log_rows > math.log(CROWDED_ROWS * self.sample.total_weight / len(self.sample)))
+        centre, left = planes.centre[:, index], xp.ones(len(index), dtype=bool)
+        crowded = xp.flatnonzero(planes.rows[index] > CROWDED_ROWS)
         if rtol > 10 * DOUBLE_RTOL and queries.radii is None and len(crowded) > 16:
             again = AtPoints(AtPoints(queries).take(xp, crowded))
             results[:, index[crowded]], left[crowded], _ = self._attempt(again, statistic, DOUBLE_RTOL)
@@ -212,7 +213,7 @@ class LocalPlane(LocalFit):
         """Return the statistic from sums at this tolerance, where it is in doubt, and the planes."""
         sums = sums or places.sums(self.sample, self.window, rtol, self.terms)
         with np.errstate(all="ignore"):
-            planes = _Planes(self.sample.xp, sums, len(self.window.bandwidth), self.columns, query)
+            planes = _Planes(self, sums, query)
             results, magnification = statistic(planes, places, rtol)
             sound = magnification <= MOST_MAGNIFICATION * self.rtol / rtol
             sound &= planes.looseness * planes.spread <= 0.5 / rtol
@@ -265,6 +266,10 @@ def _dot(first: Array, second: Array) -> Array:
     for k in range(1, len(first)):
         total += first[k] * second[k]
     return total
+
+
+def _greatest(rows: Array) -> Array:
+    return rows[0] if len(rows) == 1 else rows.max(axis=0)
 
 
 def _solve(xp: Any, system: Array) -> None:
