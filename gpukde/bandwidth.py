@@ -6,7 +6,7 @@ from numbers import Integral
 
 import numpy as np
 
-from gpukde.kernels import Gaussian, Profile, Scaled
+from gpukde.kernels import Gaussian, Profile, Scaled, Table, log_mass
 from gpukde.names import as_lists
 
 
@@ -56,6 +56,14 @@ def scale_bandwidth(bandwidth: np.ndarray, factor: float) -> np.ndarray:
     return bandwidth * factor**bandwidth.ndim
 
 
+def resized(bandwidth: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Return the bandwidth stretched along each column to these widths."""
+    if bandwidth.ndim == 1:
+        return widths
+    factors = widths / column_widths(bandwidth)
+    return bandwidth * np.outer(factors, factors)
+
+
 def whitening(bandwidth: np.ndarray) -> np.ndarray:
     """Return the matrix A for which ``u = (x − q) @ A`` is in units of the bandwidth.
 
@@ -100,6 +108,12 @@ class Window:
     def is_normal(self) -> bool:
         """Whether the window is a normal density, which factors over the axes."""
         return isinstance(self.profile, Gaussian) and self.p == 2
+
+    @property
+    def log_volume(self) -> float:
+        """``log(h^d c)``, the integral of a kernel's window."""
+        assert not isinstance(self.profile, Table)
+        return log_determinant(self.bandwidth) + log_mass(self.profile, len(self.bandwidth), self.p)
 
     def with_part(self, part: Scaled) -> "Window":
         """Return the window of a function derived from this one's kernel, such as its square."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpukde.backends import HOST
 from gpukde.backends.protocol import Backend
-from gpukde.backends.values import Points
+from gpukde.backends.values import Points, value_terms
 from gpukde.bandwidth import Window
 from gpukde.fitting.batches import by_rows, by_slabs
 from gpukde.fitting.streaming import is_streamed
@@ -17,16 +17,18 @@ from gpukde.fitting.supervised import SupervisedEstimator
 from gpukde.grid import Grid
 from gpukde.inputs import Library, is_dask, read_weights
 from gpukde.selection import Loss
-from gpukde.selection.criteria import SquaredError, value_terms
+from gpukde.selection.criteria import SquaredError
 from gpukde.statistics.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
-from gpukde.sums import Array, Summable, Sums
+from gpukde.sums import Array, Sample, Summable, Sums
 
 # A class that costs nothing to mistake must still be a possible outcome.
 LEAST_STAKE = 1e-6
+# A smaller probability is rounding.
+LEAST_SHARE = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
-class WeightedBrierScore(Loss):
+class BrierScore(Loss):
     """The leave-one-out Brier score of the problem in which each row of class k counts ``stakes[k]`` times.
 
     The true probabilities still score best, and errors count most where the decision changes. The plain score takes
@@ -39,15 +41,30 @@ class WeightedBrierScore(Loss):
     def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
         totals = sample.row_means(lambda xp, rows: list(rows.values)) * sample.total_weight  # type: ignore[arg-type]
 
-        def squares(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
+        def losses(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
             stakes = xp.asarray(self.stakes[:, None])
             others = xp.asarray(totals[:, None]) - rows.values * rows.amounts(0)
             weights = xp.maximum(xp.where(sums.total > 0, sums.scaled[1:], others), 0) * stakes
-            residuals = rows.values - weights / xp.maximum(weights.sum(axis=0), 1e-300)
-            return [(rows.values * stakes).sum(axis=0) * (residuals * residuals).sum(axis=0)]
+            return [self._losses(xp, rows.values, stakes, weights / xp.maximum(weights.sum(axis=0), 1e-300))]
 
-        means = sample.loo_means(windows, rtol, value_terms(len(self.stakes)), squares)
+        means = sample.loo_means(windows, rtol, value_terms(len(self.stakes)), losses)
         return means[:, 0] * (totals.sum() / (totals @ self.stakes))
+
+    def tempered(self, rows: Sample) -> tuple[Loss, Sample]:
+        return LogLoss(self.stakes), rows
+
+    def _losses(self, xp: Any, truth: Array, stakes: Array, shares: Array) -> Array:
+        return (truth * stakes).sum(axis=0) * ((truth - shares) ** 2).sum(axis=0)
+
+
+class LogLoss(BrierScore):
+    """The log loss, which rules out confident mistakes. The Brier score is added, lest a few lone rows decide alone."""
+
+    surprise = -math.log(0.05)
+
+    def _losses(self, xp: Any, truth: Array, stakes: Array, shares: Array) -> Array:
+        logs = xp.log((shares + LEAST_SHARE) / (1 + LEAST_SHARE))
+        return 2 * super()._losses(xp, truth, stakes, shares) - (truth * stakes * logs).sum(axis=0)
 
 
 class KernelClassifier(AccuracyMixin, SupervisedEstimator):
@@ -121,7 +138,7 @@ class KernelClassifier(AccuracyMixin, SupervisedEstimator):
         Under a ``loss``, each class's rows count in proportion to the mean extra cost of mistaking that class.
         """
         windows = self._read_windows(bandwidths)
-        return self._brier_score(self._costs).scores(self._sample, windows, self._rtol)
+        return self._brier_score.scores(self._sample, windows, self._rtol)
 
     @property
     def _sums_per_query(self) -> int:
@@ -142,15 +159,16 @@ class KernelClassifier(AccuracyMixin, SupervisedEstimator):
 
     @property
     def _selection_loss(self) -> Loss:
-        by_plugin = isinstance(self.bandwidth, str) and self.bandwidth == "plugin"
-        return self._brier_score(None if by_plugin else self._costs)
-
-    def _brier_score(self, costs: np.ndarray | None) -> Loss:
         count = len(self.classes_)
-        stakes = np.ones(count) if costs is None else (costs - costs.min(axis=1, keepdims=True)).mean(axis=1)
-        if stakes.min() == stakes.max():
+        if isinstance(self.bandwidth, str) and self.bandwidth == "plugin":
             return SquaredError(np.full(count, math.sqrt(count)), continuous=False)
-        return WeightedBrierScore(np.maximum(stakes / stakes.max(), LEAST_STAKE))
+        return self._brier_score
+
+    @property
+    def _brier_score(self) -> Loss:
+        costs = np.eye(len(self.classes_)) if self._costs is None else self._costs
+        stakes = (costs - costs.min(axis=1, keepdims=True)).mean(axis=1)
+        return BrierScore(np.maximum(stakes / stakes.max(), LEAST_STAKE) if stakes.any() else np.ones(len(stakes)))
 
     def _sums(self, X: Any) -> Sums:
         queries = self._queries(X)

@@ -16,7 +16,7 @@ from gpukde.grid import Grid
 from gpukde.inputs import Library, is_dask, read_table, read_weights
 from gpukde.metrics import norm_exponent
 from gpukde.selection import select_density
-from gpukde.selection.criteria import least_squares_scores, likelihood_scores, log_volume
+from gpukde.selection.criteria import least_squares_scores, likelihood_scores
 from gpukde.statistics.distribution import Distribution
 from gpukde.sums import Array, Queries, Sample, Summable, Sums
 from gpukde.sums.folded import Folded
@@ -177,7 +177,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
 
     @property
     def _log_normaliser(self) -> float:
-        return log_volume(self._window) + math.log(self._sample.total_weight)
+        return self._window.log_volume + math.log(self._sample.total_weight)
 
     @property
     def _log_floor(self) -> float:

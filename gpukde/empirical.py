@@ -84,8 +84,8 @@ class Histogram(_ColumnEstimator):
     Parameters
     ----------
     bins : "auto", "fd", "scott", "cv", a number of even bins, or increasing edges
-        Bins are [a, b), the last one closed. "auto" is "fd". A rule or a number gives at most
-        `gpukde.statistics.binning.MOST_BINS`.
+        Bins are [a, b), the last one closed. "auto" is "fd", in whole steps on rounded data. A rule or a number gives
+        at most `gpukde.statistics.binning.MOST_BINS`.
     backend : "auto", "cuda" or "numpy"
 
     Attributes

@@ -73,7 +73,6 @@ class PinballLoss(Loss):
 
     levels: tuple[float, ...]
     scale: float
-    cost: float = 8.0
     continuous: bool = True
 
     def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
@@ -94,6 +93,10 @@ class PinballLoss(Loss):
                 scores[index] = float((residuals * (levels - (residuals < 0)) * weights).sum())
                 advance()
         return scores / (float(weights.sum()) * len(self.levels)) * self.scale
+
+    def cost(self, columns: int) -> float:
+        # In few dimensions a mean visits no pairs, so the search within brackets costs more beside it.
+        return (24 if columns <= 3 else 8) * (1 + len(self.levels)) / 2
 
     @staticmethod
     def _of_the_others(xp: Any, points: Points, levels: Array, rows: Array) -> Array:
@@ -172,9 +175,7 @@ class KernelQuantileRegression(RegressorMixin, SupervisedEstimator):
 
     @property
     def _loss(self) -> Loss:
-        # In few dimensions a mean visits no pairs, so the search within brackets costs more beside it.
-        cost = (24 if self.n_features_in_ <= 3 else 8) * (1 + len(self._levels)) / 2
-        return PinballLoss(self._levels, float(self._responses.scale[0]), cost)
+        return PinballLoss(self._levels, float(self._responses.scale[0]))
 
     @property
     def _sums_per_query(self) -> int:

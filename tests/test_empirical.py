@@ -155,10 +155,25 @@ def test_cross_validation_on_rounded_data_gives_no_comb(rng):
     assert_allclose(model.pdf(q), norm.pdf(q), atol=0.04)
 
 
-def test_cross_validation_falls_back_on_a_point_mass(rng):
-    x = np.append(np.zeros(300), rng.normal(size=700))
+def test_cross_validation_sets_a_point_mass_aside(rng):
+    x = rng.normal(size=700)
+    assert 8 <= len(Histogram("cv").fit(np.append(np.zeros(300), x)).density_) <= 30
+
+
+def test_cross_validation_falls_back_on_heaps(rng):
+    x = np.append((3 * rng.normal(size=1200)).round() / 3, rng.normal(size=1800))
     with pytest.warns(SelectionWarning, match="values repeat"):
         assert_array_equal(Histogram("cv").fit(x).edges_, Histogram("fd").fit(x).edges_)
+
+
+@pytest.mark.parametrize("unit", [1, 0.1])
+@pytest.mark.parametrize("stray", [6, -0.83])
+def test_auto_on_rounded_data_takes_whole_steps(backend, rng, unit, stray):
+    counts = np.append(rng.poisson(6, 5000), stray)
+    model = Histogram(backend=backend).fit(counts * unit)
+
+    assert_allclose(model.edges_ / unit % 1, 0.5)
+    assert_allclose(model.pdf(np.array([5, 5.4, 7]) * unit) * unit, [np.mean(counts == k) for k in (5, 5, 7)])
 
 
 MODELS = [(ECDF(), "cdf"), (Histogram(), "pdf"), (NaiveDensity(0.4), "pdf")]

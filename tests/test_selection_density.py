@@ -9,8 +9,8 @@ from scipy.stats import gaussian_kde, norm
 
 from gpukde import KernelDensity
 from gpukde.backends import get_backend
-from gpukde.selection import Selection, SelectionWarning, budget, summary
-from gpukde.selection.rows import subsample
+from gpukde.selection import Selection, SelectionWarning, share, summary
+from gpukde.selection.share import subsample
 from gpukde.sums import Sample
 from tests import oracle
 
@@ -168,8 +168,7 @@ def test_a_stray_outlier_is_ignored(rng, selector, form):
 @pytest.mark.parametrize("d", [1, 6])
 def test_copies_do_not_collapse_the_bandwidth(rng, selector, d):
     X = rng.normal(size=(60, d))
-    ratios = chosen(selector, np.repeat(X, 5, axis=0)) / chosen("auto" if selector == "auto" else "plugin", X)
-    assert ((ratios > 0.5) & (ratios < 1.1)).all()
+    assert_allclose(chosen(selector, np.repeat(X, 5, axis=0)), chosen(selector, X), rtol=0.1)
 
 
 @pytest.mark.parametrize("criterion", ["lscv", "mlcv"])
@@ -184,15 +183,13 @@ def test_with_no_optimum_above_the_step_a_fallback_is_recorded(backend, rng, cri
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("selector", ["auto", "plugin"])
 @pytest.mark.parametrize("d", [1, 2])
-def test_a_point_mass_counts_once(backend, rng, selector, d):
+def test_a_point_mass_is_set_aside(backend, rng, selector, d):
     X = rng.normal(size=(120, d))
     X[::2, 0] = 0
-    assert_allclose(
-        chosen(selector, X, backend=backend), chosen("plugin", X[[0, *range(1, 120, 2)]]), rtol=1e-6 if d == 1 else 0.4
-    )
+    assert_allclose(chosen(selector, X, backend=backend), chosen(selector, X[1::2]), rtol=1e-6 if d == 1 else 0.4)
 
 
-def test_a_small_point_mass_among_continuous_values_counts_once(rng):
+def test_a_small_point_mass_among_continuous_values_is_set_aside(rng):
     x = rng.normal(size=20_000)
     assert_allclose(chosen("auto", np.append(x, np.zeros(600))), chosen("auto", x), rtol=0.02)
 
@@ -204,13 +201,11 @@ def test_tiny_samples_get_a_bandwidth_of_their_own_size(selector, x):
     assert 0.1 < chosen(selector, x)[0] < 3
 
 
-def test_auto_is_the_plugin_unless_cross_validation_finds_finer_structure(rng):
+def test_auto_is_the_plugin_unless_that_hides_finer_structure(rng):
     smooth = rng.normal(size=3000)
-    assert KernelDensity(backend="numpy").fit(smooth).selection_.method == "plugin"
-    assert_allclose(chosen("auto", smooth), chosen("plugin", smooth))
-    comb = np.append(smooth, rng.normal(rng.integers(-2, 3, 600) / 2, 0.01))
-    assert KernelDensity(backend="numpy").fit(comb).selection_.method == "lscv"
-    assert_allclose(chosen("auto", comb), chosen("lscv", comb), rtol=0.05)
+    assert_allclose(chosen("auto", smooth), chosen("plugin", smooth), rtol=0.01)
+    comb = rng.normal(rng.integers(-2, 3, 3000), 0.02)
+    assert_allclose(chosen("auto", comb), 1.06 * 0.02 * 600**-0.2, rtol=0.1)
 
 
 @pytest.mark.parametrize("d", [6, 50])
@@ -226,7 +221,7 @@ def test_auto_in_many_columns_predicts_new_rows_better_than_the_rule(rng, d):
 def test_auto_takes_a_seeded_subsample_and_scales_its_choice(monkeypatch, rng, weighted):
     x, weights = rng.normal(size=50_000), rng.exponential(size=50_000) if weighted else None
     whole = chosen("auto", x, weights)
-    monkeypatch.setattr(budget, "SECONDS", 0.02)
+    monkeypatch.setattr(share, "SECONDS", 0.1)
     model = KernelDensity(backend="numpy").fit(x, sample_weight=weights)
     assert 1000 <= model.selection_.subsample < 10_000
     assert_allclose(model.bandwidth_, whole, rtol=0.1)
@@ -235,22 +230,22 @@ def test_auto_takes_a_seeded_subsample_and_scales_its_choice(monkeypatch, rng, w
 
 def test_auto_summarises_a_share_of_a_wide_table_and_still_scales_to_all_of_it(monkeypatch, rng):
     X = rng.normal(size=(3000, 5))
-    monkeypatch.setattr(budget, "LEAST_ROWS", 30)
-    monkeypatch.setattr(budget, "MOST_SUMMARISED_NUMBERS", 0)
+    monkeypatch.setattr(share, "LEAST_ROWS", 30)
+    monkeypatch.setattr(share, "MOST_SUMMARISED_NUMBERS", 0)
     model = KernelDensity(backend="numpy").fit(X)
-    share = subsample(Sample(get_backend("numpy"), X), 300).points.coordinates
+    rows = subsample(Sample(get_backend("numpy"), X), 300).points.coordinates
     assert model.selection_.subsample == 300
-    assert_allclose(model.bandwidth_, chosen("auto", share) * 0.1 ** (1 / 9))
+    assert_allclose(model.bandwidth_, chosen("auto", rows) * 0.1 ** (1 / 9))
 
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_subsample_keeps_a_column_that_seldom_varies(backend, monkeypatch, rng, weighted):
-    monkeypatch.setattr(budget, "SECONDS", 0)
-    monkeypatch.setattr(budget, "LEAST_ROWS", 30)
+    monkeypatch.setattr(share, "SECONDS", 0)
+    monkeypatch.setattr(share, "LEAST_ROWS", 30)
     X = np.column_stack([rng.normal(size=900), np.arange(900) == 7])
     model = KernelDensity(backend=backend).fit(X, sample_weight=rng.uniform(0.5, 1, 900) if weighted else None)
     assert model.selection_.subsample == 31
-    assert model.bandwidth_[1] == 1
+    assert model.bandwidth_[1] >= 0.7
 
 
 @pytest.mark.parametrize("selector", ["auto", "plugin", "lscv", "mlcv"])

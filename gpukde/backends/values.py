@@ -85,6 +85,11 @@ class Term(NamedTuple):
 TOTAL = (Term(),)
 
 
+def value_terms(columns: int) -> tuple[Term, ...]:
+    """Return the total weight and the weighted sum of each value column."""
+    return tuple(Term(column) for column in range(columns + 1))
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """Which sums, and how exactly. ``terms[0]`` is always the total weight, and every error is relative to it."""
@@ -234,6 +239,11 @@ class Frame:
                 first, stop = edges[0] if len(edges) else (0.0, 0.0)
                 mask |= (cells < first) | (cells >= stop)
         return mask
+
+
+def count_true(xp: Any, mask: Array) -> int:
+    """Summing booleans would make CuPy compile a reduction, which takes seconds."""
+    return len(xp.flatnonzero(mask))
 
 
 def probe_rows(n: int, count: int) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Bandwidth selection.
 
-`density` and `supervised` hold the selectors by name. They draw on `rules` of thumb, the two plug-ins, the
-cross-validation `criteria`, and one `search` over a `space` of bandwidths within `limits`. `summary` describes the
-columns, `rows` deals with ties and subsamples, and `budget` says what "auto" can afford.
+`density`, `density_auto` and `supervised` hold the selectors. They draw on `rules` of thumb, the two plug-ins, the
+cross-validation `criteria`, and one `search` over a `space` of bandwidths. `summary` and `ties`
+describe the rows, `untied` merges those that repeat, and "auto" works on a `share` of them.
 """
 
 from gpukde.selection.density import select_density

@@ -2,32 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
-from gpukde.backends.values import SINGLE_PRECISION_RTOL, Points
+from gpukde.backends.values import SINGLE_PRECISION_RTOL, Points, value_terms
 from gpukde.bandwidth import Window, log_determinant
-from gpukde.kernels import Kernel, Table, log_mass, log_roughness, self_convolution
+from gpukde.kernels import Kernel, log_roughness, self_convolution
 from gpukde.progress import progress
 from gpukde.selection.problem import Loss
-from gpukde.sums import TOTAL, Array, Queries, Summable, Sums, Term
-
-
-def _kernel(window: Window) -> Kernel:
-    assert not isinstance(window.profile, Table)
-    return window.profile
-
-
-def log_volume(window: Window) -> float:
-    """Return ``log(h^d c)``, the integral of the window."""
-    return log_determinant(window.bandwidth) + log_mass(_kernel(window), len(window.bandwidth), window.p)
-
-
-def value_terms(columns: int) -> tuple[Term, ...]:
-    """Return the total weight and the weighted sum of each value column."""
-    return tuple(Term(column) for column in range(columns + 1))
+from gpukde.sums import TOTAL, Array, Queries, Sample, Summable, Sums, Term
 
 
 def others_weight(xp: Any, rows: Points, total: float) -> Array | float:
@@ -39,7 +24,7 @@ def others_weight(xp: Any, rows: Points, total: float) -> Array | float:
 
 
 def _log_loo_densities(xp: Any, total: float, sums: Sums, rows: Points, window: Window) -> Array:
-    return sums.log_total(xp) - (xp.log(others_weight(xp, rows, total)) + log_volume(window))
+    return sums.log_total(xp) - (xp.log(others_weight(xp, rows, total)) + window.log_volume)
 
 
 def likelihood_scores(sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
@@ -55,7 +40,7 @@ def least_squares_scores(sample: Summable, windows: Sequence[Window], rtol: floa
             "'lscv' needs metric='euclidean' or one column: elsewhere K ∗ K is no function of distance. "
             "Use 'mlcv' or 'auto'."
         )
-    n, total, d = len(sample), sample.total_weight, len(windows[0].bandwidth)
+    n, total, d, kernel = len(sample), sample.total_weight, len(windows[0].bandwidth), cast(Kernel, windows[0].profile)
     # The score is a difference of two terms of its own size or more.
     rtol = max(rtol / 4, min(rtol, SINGLE_PRECISION_RTOL))
     order = sorted(range(len(windows)), key=lambda index: log_determinant(windows[index].bandwidth))
@@ -75,16 +60,11 @@ def least_squares_scores(sample: Summable, windows: Sequence[Window], rtol: floa
             if by_totals:
                 own = sample.own_total(window, rtol) if hasattr(sample, "own_total") else n
                 others = sample.pair_totals(window, rtol)[0] - own
-                scores[index] = -2 * others / (n * (n - 1)) * np.exp(-log_volume(window))
-            parts = self_convolution(_kernel(window), d)
-            cancellation = sum(abs(part.height) for part in parts)
-            overlap = sum(
-                part.height * sample.pair_totals(window.with_part(part), max(rtol / cancellation, 2e-13))[0]
-                for part in parts
-            )
-            scores[index] += (
-                overlap / total**2 * np.exp(log_roughness(_kernel(window), d) - log_determinant(window.bandwidth))
-            )
+                scores[index] = -2 * others / (n * (n - 1)) * np.exp(-window.log_volume)
+            parts = self_convolution(kernel, d)
+            part_rtol = max(rtol / sum(abs(part.height) for part in parts), 2e-13)
+            overlap = sum(part.height * sample.pair_totals(window.with_part(part), part_rtol)[0] for part in parts)
+            scores[index] += overlap / total**2 * np.exp(log_roughness(kernel, d) - log_determinant(window.bandwidth))
             advance()
     return scores
 
@@ -105,10 +85,20 @@ class SquaredError(Loss):
         averaging = min(math.sqrt(len(sample)), rtol**-0.5)
         needed = rtol * averaging * np.sqrt(scores / np.mean(self.scales**2))
         if len(again := np.flatnonzero(needed < rtol)) and len(sample) ** 2 > 10**6 and rtol > 1e-12:
-            scores[again] = self._scores(
-                sample, [windows[index] for index in again.tolist()], max(needed[again].min(), 1e-12)
-            )
+            scores[again] = self._scores(sample, [windows[int(k)] for k in again], max(needed[again].min(), 1e-12))
         return scores
+
+    def tempered(self, rows: Sample) -> tuple["SquaredError", Sample]:
+        """Clip each response at the span of its central 96% beyond that part, unless that part is one value."""
+        xp, skipped, scales, columns = rows.xp, -(-len(rows) // 50), [], []
+        assert rows.points.values is not None
+        for y in rows.points.values:
+            least, low, high, most = xp.sort(y)[xp.asarray([0, skipped, -1 - skipped, -1])].tolist()
+            if high > low:
+                least, most = max(least, 2 * low - high), min(most, 2 * high - low)
+            scales.append((most - least) / 2 or 1.0)
+            columns.append((xp.clip(y, least, most) - (least + most) / 2) / scales[-1])
+        return replace(self, scales=self.scales * scales), rows.with_values(xp.stack(columns))
 
     def fitted(self, sample: Summable, queries: Queries, window: Window, rtol: float) -> tuple[Sums, Array]:
         """Return the sums at the queries, and the (C, m) estimates made of them."""
@@ -124,9 +114,7 @@ class SquaredError(Loss):
 
     def _scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
         total, estimates = sample.total_weight, self._estimator(sample, rtol)
-        centres = (
-            sample.row_means(lambda xp, rows: list(xp.asarray(rows.values))) if windows[0].profile.compact else None
-        )
+        centres = sample.row_means(lambda xp, rows: [*xp.asarray(rows.values)]) if windows[0].profile.compact else None
 
         def squares(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
             residuals = rows.values - estimates(sums, rows, window)

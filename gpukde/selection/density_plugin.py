@@ -5,6 +5,7 @@ heat equation, T's second derivative along H is the squared bias ``¼ ∫ tr(H �
 identity is ``(−½)^r θ_r``, with ``θ_r = ∫ ‖∇^r f‖²``. Differences of T give both, from the cheapest sums there are.
 """
 
+import functools
 import itertools
 import math
 
@@ -13,14 +14,10 @@ from scipy.optimize import brentq, minimize
 
 from gpukde.bandwidth import Window, column_widths, log_determinant, scale_bandwidth, whitening
 from gpukde.kernels import GAUSSIAN
-from gpukde.progress import progress
-from gpukde.selection.budget import search_rtol
-from gpukde.selection.limits import NARROWEST, capped
 from gpukde.selection.problem import Problem
-from gpukde.selection.rules import normal_factor, shaped
-from gpukde.selection.space import Space
-from gpukde.selection.summary import Summary
+from gpukde.selection.space import Space, capped
 
+NARROWEST = 1e-4
 MOST_ITERATED_COLUMNS = 3
 MOST_SHAPE_PARAMETERS = 10
 MOST_RESHAPES = 4
@@ -29,18 +26,13 @@ SAME_SHAPE = 1.25
 SHALLOW = 3e-4
 
 
-def log_ratio(bandwidth: np.ndarray, other: np.ndarray) -> float:
-    """Return the log of the ratio of two windows' geometric mean widths."""
-    return (log_determinant(bandwidth) - log_determinant(other)) / len(bandwidth)
-
-
 class Curvature:
     """Estimates in coordinates where ``unit``, a bandwidth as wide as the data, is round and of size one."""
 
-    def __init__(self, problem: Problem, unit: np.ndarray) -> None:
+    def __init__(self, problem: Problem, unit: np.ndarray, repeats: float) -> None:
         self.sample, self.unit, self.d = problem.sample, unit, len(unit)
-        self.n = max(problem.sample.effective_size, 2.0)
-        self.rtol = min(search_rtol(problem, SHALLOW), 1e-10 if self.d == 1 else 1.0)
+        self.n = max(problem.sample.effective_size / repeats, 2.0)
+        self.rtol = min(problem.search_rtol(SHALLOW), 1e-10 if self.d == 1 else 1.0)
         self.spacing = 0.05 if self.d == 1 else 1 / (self.d + 2)
 
     def total(self, bandwidth: np.ndarray) -> float:
@@ -71,55 +63,47 @@ class Curvature:
         return (math.log(self.d / self.n) - self.d / 2 * math.log(2) - log_roughness) / (self.d + 4)
 
 
-def density_plugin(problem: Problem, summary: Summary) -> np.ndarray:
-    """Return the plug-in bandwidth for a Euclidean Gaussian.
+def density_plugin(problem: Problem, unit: np.ndarray, floors: np.ndarray, repeats: float = 1.0) -> np.ndarray:
+    """Return the plug-in bandwidth for a Euclidean Gaussian, where so many ``repeats`` count as one row.
 
     On a line it is Sheather and Jones's (1991), solve-the-equation. With more columns one pilot serves all the
-    derivatives of the scaled or sphered data, as in Duong and Hazelton (2003). Where that finds another shape, the
-    pilot takes it and all is done again.
+    derivatives of the data in the shape of ``unit``, as in Duong and Hazelton (2003).
     """
-    unit = shaped(problem, summary.robust_scales(), summary.inner)
-    with progress(MOST_RESHAPES) as advance:
-        for _ in range(MOST_RESHAPES):
-            curvature = Curvature(problem, unit)
-            size, pilot = _best_size(curvature)
-            shape = _best_shape(problem.form, curvature, pilot)
-            advance()
-            before, unit = unit, capped(problem, scale_bandwidth(shape, math.exp(-log_ratio(shape, unit))))
-            if np.linalg.cond(np.linalg.solve(whitening(before), whitening(unit))) < SAME_SHAPE:
-                break
-    return scale_bandwidth(shape, size)
+    curvature = Curvature(problem, unit, repeats)
+    size, pilot = _best_size(curvature, max(np.min(floors / column_widths(unit)), NARROWEST))
+    # Each row's pair with itself has the pilot's own shape, and counts for less under a wider one.
+    return capped(problem, scale_bandwidth(_best_shape(problem.form, curvature, 1.6 * pilot), size), floors)
 
 
-def _best_size(curvature: Curvature) -> tuple[float, float]:
-    """Return the best multiple of the unit, and the pilot that found it."""
-    third = curvature.log_roughness(3, curvature.pilot(3))
-    if curvature.d <= MOST_ITERATED_COLUMNS:
-        return _solve_the_equation(curvature, third)
-    pilot = curvature.pilot(2, third)
-    return math.exp(curvature.log_best(curvature.log_roughness(2, pilot))), pilot
+def reshaped_plugin(problem: Problem, unit: np.ndarray, floors: np.ndarray) -> np.ndarray:
+    """Where the plug-in finds another shape than the unit's, the pilot takes that shape and all is done again."""
+    for _ in range(MOST_RESHAPES):
+        before, bandwidth = unit, density_plugin(problem, unit, floors)
+        growth = math.exp((log_determinant(unit) - log_determinant(bandwidth)) / len(unit))
+        unit = capped(problem, scale_bandwidth(bandwidth, growth))
+        if np.linalg.cond(np.linalg.solve(whitening(before), whitening(unit))) < SAME_SHAPE:
+            break
+    return bandwidth
 
 
-def _solve_the_equation(curvature: Curvature, third: float) -> tuple[float, float]:
-    """Return the widest h that the formula gives back when the pilot is tied to h, and that pilot."""
-    d = curvature.d
-    anchor = curvature.log_best(curvature.log_roughness(2, curvature.pilot(2)))
-    known: dict[float, float] = {}
+def _best_size(curvature: Curvature, lowest: float) -> tuple[float, float]:
+    """Return the widest multiple of the unit that the formula gives back from a pilot tied to it, and that pilot."""
+    d, third = curvature.d, curvature.log_roughness(3, curvature.pilot(3))
+    if d > MOST_ITERATED_COLUMNS:
+        direct = curvature.pilot(2, third)
+        return math.exp(curvature.log_best(curvature.log_roughness(2, direct))), direct
+    anchor = log_h = curvature.log_best(curvature.log_roughness(2, curvature.pilot(2)))
 
     def pilot(log_h: float) -> float:
         return curvature.pilot(2, third) * math.exp((log_h - anchor) * (d + 4) / (d + 6))
 
+    @functools.cache
     def excess(log_h: float) -> float:
-        if log_h not in known:
-            known[log_h] = curvature.log_best(curvature.log_roughness(2, pilot(log_h))) - log_h
-        return known[log_h]
+        return curvature.log_best(curvature.log_roughness(2, pilot(log_h))) - log_h
 
-    rule = math.log(normal_factor(curvature.n, d))
-    lowest, highest = rule + math.log(NARROWEST), math.log(4)
-    log_h = anchor
     while True:
         gap = excess(log_h)
-        beyond = min(max(log_h + math.copysign(max(1.3 * abs(gap), 0.15), gap), lowest), highest)
+        beyond = min(max(log_h + math.copysign(max(1.3 * abs(gap), 0.15), gap), math.log(lowest)), math.log(4))
         if beyond == log_h or abs(gap) < 1e-4:
             break
         if excess(beyond) * gap <= 0:
@@ -138,7 +122,7 @@ def _best_shape(form: str, curvature: Curvature, pilot: float) -> np.ndarray:
     if form == "scalar" or not 1 < len(lines) <= MOST_SHAPE_PARAMETERS:
         return unit
     widths = column_widths(unit)
-    space, sphered = (Space(form, u, w / 20, w * 20) for u, w in ((unit, widths), (np.eye(d), np.ones(d))))
+    space, sphered = (Space(form, u, w / 20, w * 20, np.inf) for u, w in ((unit, widths), (np.eye(d), np.ones(d))))
     directions = np.array([np.outer(line, line) for line in lines])
 
     def total(*changes: np.ndarray) -> float:

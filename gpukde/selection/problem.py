@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpukde.bandwidth import Window, scale_bandwidth
+from gpukde.bandwidth import Window, column_widths, resized
 from gpukde.kernels import GAUSSIAN, Kernel, equivalent_width
 from gpukde.sums import Sample, Summable
 
@@ -14,6 +14,7 @@ FORMS = ("scalar", "diagonal", "full")
 
 # A semi-metric's effective dimension is unknown. A guess on the high side changes a bandwidth little with n.
 METRIC_DIMENSION = 4
+USUAL_RTOL, FINE_RTOL = 1e-5, 1e-9
 
 
 class SelectionWarning(UserWarning):
@@ -50,8 +51,16 @@ class Problem:
         return len(self.sample.plain) < len(self.sample)
 
     @property
+    def measured(self) -> bool:
+        return self.distance_range is not None
+
+    @property
     def dimension(self) -> int:
         return self.columns if self.distance_range is None else METRIC_DIMENSION
+
+    @property
+    def rate(self) -> float:
+        return self.sample.effective_size ** (-1 / (self.dimension + 4))
 
     @property
     def widest(self) -> np.ndarray:
@@ -62,6 +71,10 @@ class Problem:
     def kernel_width(self) -> float:
         """The bandwidth at which this window smooths as much as a Euclidean Gaussian of bandwidth one."""
         return equivalent_width(self.kernel, self.dimension, self.p)
+
+    def search_rtol(self, shallow: float = 5e-5) -> float:
+        """Return a tolerance that resolves a valley ``n^(−4/(d+4))`` deep. Float32 would blur a ``shallow`` one."""
+        return min(self.rtol, FINE_RTOL if self.rate**4 < shallow else USUAL_RTOL)
 
     def window(self, bandwidth: np.ndarray) -> Window:
         return Window(self.kernel, bandwidth, self.p)
@@ -78,15 +91,23 @@ class Loss(ABC):
     """A supervised estimator's cross-validation criterion.
 
     ``continuous`` is whether y may be continuous, so that rows identical in X and y are copies and not chance.
-    ``cost`` is the time of one score over that of a local mean's, which sizes the subsample of ``"auto"``.
+    ``surprise`` is a loss that the next row might add, however well all the others are predicted.
     """
 
     continuous: bool
-    cost = 1.0
+    surprise = 0.0
 
     @abstractmethod
     def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
         """Return the mean leave-one-out loss for each window."""
+
+    def tempered(self, rows: Sample) -> tuple["Loss", Sample]:
+        """Return the loss and the rows by which "auto" goes, such that no single row can decide it."""
+        return self, rows
+
+    def cost(self, columns: int) -> float:
+        """Return the time of one score over that of a local mean's, which sizes the subsample of "auto"."""
+        return 1.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,7 +145,10 @@ class Selection:
     def by_rule(bandwidth: np.ndarray, method: str) -> "Selection":
         return Selection(bandwidth, method, bandwidth[None], np.full(1, np.nan), scanned=np.ones(1, dtype=bool))
 
-    def scaled(self, factor: float) -> "Selection":
-        """Return the record with every window ``factor`` times as wide."""
-        candidates = np.array([scale_bandwidth(candidate, factor) for candidate in self.candidates])
-        return replace(self, bandwidth=scale_bandwidth(self.bandwidth, factor), candidates=candidates)
+    def scaled(self, factors: float | np.ndarray, floors: float | np.ndarray = 0.0) -> "Selection":
+        """Return the record with each column's widths times its factor. None is narrowed past its floor."""
+
+        def scale(h: np.ndarray) -> np.ndarray:
+            return resized(h, np.maximum(column_widths(h) * factors, np.minimum(column_widths(h), floors)))
+
+        return replace(self, bandwidth=scale(self.bandwidth), candidates=np.array(list(map(scale, self.candidates))))

@@ -6,14 +6,12 @@ import numpy as np
 
 from gpukde.bandwidth import column_widths, scale_bandwidth
 from gpukde.progress import progress
-from gpukde.selection.budget import search_rtol
-from gpukde.selection.criteria import SquaredError, log_volume
-from gpukde.selection.limits import NARROWEST, capped
+from gpukde.selection.criteria import SquaredError
 from gpukde.selection.problem import Problem, Selection
 from gpukde.selection.rules import normal_factor, shaped
-from gpukde.selection.search import Criterion, Search
-from gpukde.selection.space import Space
-from gpukde.selection.summary import Summary
+from gpukde.selection.search import Search
+from gpukde.selection.space import APART, Space, capped
+from gpukde.selection.summary import Summary, varies
 
 WIDEST_DEVIATIONS = 4.0
 MOST_ITERATIONS = 30
@@ -28,29 +26,25 @@ def regression_plugin(problem: Problem, summary: Summary, loss: SquaredError, fl
     ``B = ∫ (g ∂r/∂p / p)²`` comes from how the fit r changes with a pilot bandwidth p, which must be wider than h.
     """
     gaussian, sample = problem.with_gaussian(), problem.sample
-    n, d, rtol = sample.effective_size, problem.columns, search_rtol(problem)
+    n, d, rtol = sample.effective_size, problem.columns, problem.search_rtol()
     unit = shaped(problem, summary.inner.deviations, summary.inner)
     widths = column_widths(unit)
     highest = min(WIDEST_DEVIATIONS, (gaussian.widest / widths).max())
-    lowest = max(NARROWEST * normal_factor(n, d), (floors / widths).min())
-    ones = np.ones(1)
-    line = Space("scalar", normal_factor(n, d) * ones, lowest * ones, highest * ones)
+    lowest = (np.maximum(APART * summary.spacings, floors) / widths)[varies(sample)].min()
+    line = Space("scalar", np.full(1, normal_factor(n, d)), np.full(1, lowest), np.full(1, highest), np.inf)
 
     def noise(sizes: list[float]) -> np.ndarray:
         return loss.scores(sample, [gaussian.window(scale_bandwidth(unit, size)) for size in sizes], rtol)
 
     with progress(8) as advance:
-        search = Search(Criterion("cv", lambda tried: noise([h[0] for h in tried])), line, len(sample))
+        search = Search("cv", lambda tried: noise([h[0] for h in tried]), line, len(sample))
         size = float(line.bandwidth(search.scan()[0])[0])
         for _ in range(MOST_ITERATIONS):
             advance()
             pilot = size * n ** (2 / ((d + 4) * (d + 6)))
             variance = math.log(max(d * noise([size])[0] / n, 1e-300)) - d / 2 * math.log(4 * math.pi)
             proposed = (variance - _log_bias(gaussian, loss, unit, pilot, rtol)) / (d + 4) - math.log(size)
-            before, size = (
-                size,
-                float(np.clip(size * math.exp(np.clip(proposed, -0.5, 0.5)), lowest, max(lowest, highest))),
-            )
+            before, size = size, max(min(size * math.exp(np.clip(proposed, -0.5, 0.5)), highest), lowest)
             if abs(math.log(size / before)) < SETTLED:
                 break
     return Selection.by_rule(capped(problem, scale_bandwidth(unit, size * problem.kernel_width), floors), "plugin")
@@ -64,5 +58,5 @@ def _log_bias(problem: Problem, loss: SquaredError, unit: np.ndarray, pilot: flo
     changes = sum((float(scale) * (wide[c] - narrow[c])) ** 2 for c, scale in enumerate(loss.scales)) / len(loss.scales)
     heights = xp.exp((narrow_sums.log_total(xp) + wide_sums.log_total(xp)) / 2) / sample.total_weight
     mean = float((heights * changes * rows.points.amounts(0)).sum()) / rows.total_weight
-    volume = log_volume(problem.window(np.full(len(unit), pilot)))
+    volume = problem.window(np.full(len(unit), pilot)).log_volume
     return math.log(mean) - volume - 2 * math.log(2 * PILOT_SPACING * pilot**2) if mean > 0 else -math.inf

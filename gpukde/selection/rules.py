@@ -32,22 +32,17 @@ def normal_reference(problem: Problem, summary: Summary) -> np.ndarray:
 
 def scott(problem: Problem, summary: Summary) -> np.ndarray:
     """Return ``n^(−1/(d+4)) sd`` (Scott 1992, section 6.3)."""
-    return scale_bandwidth(shaped(problem, summary.deviations, summary), _rate(problem))
+    return scale_bandwidth(shaped(problem, summary.deviations, summary), problem.rate)
+
+
+def robust_unit(problem: Problem, summary: Summary) -> np.ndarray:
+    """Return a bandwidth as wide as the data, by a scale that outliers do not move."""
+    return shaped(problem, summary.robust_scales(), summary.inner)
 
 
 def silverman(problem: Problem, summary: Summary) -> np.ndarray:
     """Return ``0.9 min(sd, IQR / 1.34) n^(−1/(d+4))`` (Silverman 1986, equation 3.31)."""
-    return scale_bandwidth(shaped(problem, summary.robust_scales(1.34), summary.inner), 0.9 * _rate(problem))
-
-
-def robust_reference(problem: Problem, summary: Summary) -> np.ndarray:
-    """Return the normal reference for a scale that outliers do not move. Searches start from it."""
-    factor = normal_factor(problem.sample.effective_size, problem.columns)
-    return scale_bandwidth(shaped(problem, summary.robust_scales(), summary.inner), factor)
-
-
-def _rate(problem: Problem) -> float:
-    return problem.sample.effective_size ** (-1 / (problem.columns + 4))
+    return scale_bandwidth(shaped(problem, summary.robust_scales(1.34), summary.inner), 0.9 * problem.rate)
 
 
 RULES = {"normal_reference": normal_reference, "scott": scott, "silverman": silverman}

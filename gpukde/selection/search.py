@@ -7,7 +7,6 @@ both rounding and the small steps of a criterion that is not smooth.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,52 +15,28 @@ from gpukde.progress import progress
 from gpukde.selection.problem import Selection
 from gpukde.selection.space import Space
 
-# Up to this many rows, the scan is fine and covers the whole range, and there are several descents.
-THOROUGH_ROWS = 2000
-FINE_STEP, COARSE_STEP = math.log(2) / 2, math.log(1.8)
-# A short scan ends, at the latest, where the score has risen this far above its best.
-CLEAR_RISE = 0.03
-WIDEST_STENCIL, ROUGH_STENCIL, NARROWEST_STENCIL = 0.3, 0.15, 0.05
-POLISHING_STENCIL = 0.01
+SCAN_STEP, SWEEP_STEP = math.log(2) / 2, math.log(3.5)
+# A score that is worse by this many rows' shares is worse by no accident.
+CLEAR_ROWS = 20
+WIDEST_STENCIL = 0.3
 LONGEST_STEP = 0.6
+POLISHED_ROWS = 2000
 MOST_COUPLED = 6
 MOST_ROUNDS = 12
 TIE = 1e-9
 
-
-@dataclass(frozen=True)
-class Criterion:
-    """``scores`` takes bandwidths. ``sign`` is −1 where greater is better.
-
-    Differences count in proportion to the score, or as they are if it is ``logarithmic``. A short scan goes on
-    until the score has risen by ``patience`` times the depth expected of its valley.
-    """
-
-    name: str
-    scores: Callable[[Sequence[np.ndarray]], np.ndarray]
-    sign: int = 1
-    logarithmic: bool = False
-    patience: float = 100.0
+Criterion = Callable[[Sequence[np.ndarray]], np.ndarray]
 
 
 class Search:
-    """Minimises a criterion of ``rows`` rows over a space, and remembers what it tried.
+    """Optimises a criterion of ``rows`` rows over a space, and remembers its trials.
 
-    Past ``flat_from``, a parameter that still gains by growing is tried at its ceiling. A ``rough`` search starts
-    near its answer, and needs it only to a few percent.
+    ``criterion`` scores bandwidths. Less is better, and differences count in proportion, unless its name is "mlcv".
     """
 
-    def __init__(
-        self, criterion: Criterion, space: Space, rows: int, flat_from: np.ndarray | None = None, rough: bool = False
-    ) -> None:
-        self.criterion, self.space, self.rows, self.rough = criterion, space, rows, rough
-        self.flat_from = np.full(space.size, np.inf)
-        if flat_from is not None and space.reference.ndim == 1:
-            self.flat_from = np.log(flat_from / space.reference)[: space.size]
-        self.thorough = rows <= (THOROUGH_ROWS / 5 if rough else THOROUGH_ROWS)
-        self.widest_stencil = ROUGH_STENCIL if rough else WIDEST_STENCIL
-        self.final_stencil = ROUGH_STENCIL if rough else NARROWEST_STENCIL * (1 if self.thorough else 2)
-        self.clear_rise = min(CLEAR_RISE, criterion.patience * rows ** (-4 / (len(space.reference) + 4)))
+    def __init__(self, name: str, criterion: Criterion, space: Space, rows: float, polish: bool = True) -> None:
+        self.name, self.criterion, self.space, self.rows = name, criterion, space, rows
+        self.sign, self.precision = -1 if name == "mlcv" else 1, 0.02 if polish and rows <= POLISHED_ROWS else 0.1
         self.tried: dict[bytes, float] = {}
         self.line: set[bytes] = set()
 
@@ -69,52 +44,68 @@ class Search:
         """Return scores for which less is better, and infinity where there is none."""
         new = {point.tobytes(): point for point in points if point.tobytes() not in self.tried}
         if new:
-            found = self.criterion.sign * self.criterion.scores([self.space.bandwidth(p) for p in new.values()])
+            found = self.sign * self.criterion([self.space.bandwidth(p) for p in new.values()])
             self.tried.update(zip(new, np.where(np.isfinite(found), found, np.inf).tolist(), strict=True))
         return np.array([self.tried[point.tobytes()] for point in points])
 
     def score(self, point: np.ndarray) -> float:
         return float(self.scores([point])[0])
 
-    def optima(self, valleys: list[np.ndarray]) -> list[np.ndarray]:
-        """Return the local optima reached from the scan's valleys and from unequal bandwidths, best first."""
-        space = self.space
-        found: list[np.ndarray] = []
-        starts = [self._centred(v) for v in valleys[: 2 if self.thorough and space.size <= MOST_COUPLED else 1]]
-        if starts and 1 < space.axes <= 3 and not self.rough:
-            unequal = [space.widened(starts[0], math.log(2) * (2 * unit - 1)) for unit in np.eye(space.axes)]
-            starts = starts + unequal if self.thorough else [self._best(starts + unequal)]
-        elif starts and space.axes > 3 and not self.rough:
-            starts[0] = self._sharpened(starts[0])
-        with progress(len(starts)) as advance:
-            for start in starts:
-                found.append(self._descend(start, found))
-                advance()
-        found.sort(key=self.score)
-        if found and self.thorough and not self.rough and space.size <= MOST_COUPLED:
-            found[0] = self._improved(found[0], POLISHING_STENCIL)
-        return found
+    def row_share(self, score: float) -> float:
+        """Return about what one row adds to this score."""
+        return (1.0 if self.sign < 0 or not math.isfinite(score) else abs(score)) / self.rows
 
     def scan(self) -> list[np.ndarray]:
-        """Widen all axes together, and return the local minima along that line, best first."""
-        space = self.space
-        step = FINE_STEP if self.thorough and space.size == 1 else COARSE_STEP
-        first, last = math.floor(space.low[: space.axes].min() / step), math.ceil(space.high[: space.axes].max() / step)
-        line = [space.widened(np.zeros(space.size), k * step) for k in range(first, last + 1)]
-        if self.thorough and space.size <= MOST_COUPLED:
-            self.scores(line)
-        else:
-            line = self._outwards(line, -first)
-        self.line = {point.tobytes() for point in line}
-        scores = self.scores(line)
+        """Widen all axes together, and return the local minima along that line, best first.
+
+        Where the score has clearly risen, the line ends on the wide side, which costs the most. On the narrow side it
+        goes on in long strides to the spacing of the rows, which among d columns is the d-th root of one column's.
+        """
+        space, step = self.space, SCAN_STEP * (1 if self.space.size == 1 else 2)
+        places, first = [-step, 0.0, step], space.low[: space.axes].min() / space.axes + SWEEP_STEP
+
+        def risen(end: int, before: int) -> bool:
+            scores = self.scores([space.widened(np.zeros(space.size), place) for place in places])
+            return max(scores[before], scores.min() + CLEAR_ROWS * self.row_share(scores.min())) < scores[end] < np.inf
+
+        with progress(12) as advance:
+            while places[-1] < space.high.max() and not risen(-1, -2):
+                places.append(places[-1] + step)
+                advance()
+            while places[0] > first:
+                places.insert(0, max(places[0] - (SWEEP_STEP if risen(0, 1) else step), first - step))
+                advance()
+        line = [space.widened(np.zeros(space.size), place) for place in places]
+        scores, self.line = self.scores(line), {point.tobytes() for point in line}
         # Of equal scores the widest is taken: a level stretch is no reason to smooth less.
-        falls = np.array([True] + [b <= a + TIE * self._unit(a) for a, b in itertools.pairwise(scores)])
+        falls = np.array([True] + [b <= a + TIE * self.rows * self.row_share(a) for a, b in itertools.pairwise(scores)])
         valleys = falls & np.append(~falls[1:], True) & np.isfinite(scores)
         return sorted(itertools.compress(line, valleys), key=self.score)
 
+    def sweep(self, point: np.ndarray) -> np.ndarray:
+        """Return the point after each axis in turn has tried its whole range. A descent sees only what is near."""
+        space = self.space
+        for k in range(space.axes if space.axes > 1 else 0):
+            ladder = np.arange(min(space.flat[k], space.high[k]), space.low[k] + SWEEP_STEP / 2, -SWEEP_STEP)
+            point = self.best([point, *(space.widened(point, np.eye(space.axes)[k] * (r - point[k])) for r in ladder)])
+        return point
+
+    def descend(self, point: np.ndarray) -> np.ndarray:
+        stencil, few = WIDEST_STENCIL, len(point) <= MOST_COUPLED
+        with progress(MOST_ROUNDS / 2) as advance:
+            for _ in range(MOST_ROUNDS if math.isfinite(self.score(point)) else 0):
+                before, point = point, self._improved(point, stencil)
+                advance()
+                moved, gain = abs(point - before).max(), self.score(before) - self.score(point)
+                negligible = gain <= self.row_share(self.score(before)) * (10 * self.precision**2 if few else 0.5)
+                if (stencil <= self.precision or not few) and (moved < stencil or negligible):
+                    break
+                stencil = min(max(moved / 2, self.precision), stencil / 2 if negligible else WIDEST_STENCIL)
+        return point
+
     def record(self, point: np.ndarray | None) -> Selection:
         """Return what was tried within the limits, with this point, or else the reference, as the choice."""
-        space, name = self.space, self.criterion.name
+        space, name = self.space, self.name
         points = {key: p for key in self.tried if (space.clip(p := np.frombuffer(key)) == p).all()}
         bandwidths = {key: space.bandwidth(p) for key, p in points.items()}
         keys = sorted(bandwidths, key=lambda key: log_determinant(bandwidths[key]))
@@ -122,88 +113,20 @@ class Search:
             space.reference if point is None else space.bandwidth(point),
             name,
             np.array([bandwidths[key] for key in keys]),
-            self.criterion.sign * np.array([self.tried[key] for key in keys]),
+            self.sign * np.array([self.tried[key] for key in keys]),
             name,
             np.array([key in self.line for key in keys]),
         )
 
-    def _unit(self, score: float) -> float:
-        return 1.0 if self.criterion.logarithmic or not math.isfinite(score) else abs(score)
-
-    def _best(self, points: list[np.ndarray]) -> np.ndarray:
+    def best(self, points: list[np.ndarray]) -> np.ndarray:
         return points[int(self.scores(points).argmin())]
-
-    def _outwards(self, line: list[np.ndarray], middle: int) -> list[np.ndarray]:
-        """Return the stretch of the line past which the score is level or clearly worse. Its ends cost the most."""
-        start, stop = max(middle - 1, 0), min(middle + 2, len(line))
-
-        def open_ended(scores: np.ndarray, widening: bool) -> bool:
-            best = scores.min()
-            if not math.isfinite(scores[-1]):
-                return widening
-            level = not widening and abs(scores[-1] - scores[-2]) <= TIE * self._unit(best)
-            return not level and (scores[-1] < scores[-2] or scores[-1] < best + self.clear_rise * self._unit(best))
-
-        with progress(12) as advance:
-            self.scores(line[start:stop])
-            while stop < len(line) and open_ended(self.scores(line[start:stop]), widening=True):
-                stop += 1
-                advance()
-            while start > 0 and open_ended(self.scores(line[start:stop])[::-1], widening=False):
-                start -= 1
-                advance()
-        return line[start:stop]
-
-    def _centred(self, valley: np.ndarray) -> np.ndarray:
-        """Return a better point on the scan's line. With many parameters that is far cheaper than a step of descent."""
-        for step in (COARSE_STEP / 2, COARSE_STEP / 4) if self.space.size > 2 else ():
-            valley = self._best([valley, self.space.widened(valley, -step), self.space.widened(valley, step)])
-        return valley
-
-    def _sharpened(self, point: np.ndarray) -> np.ndarray:
-        """Return the point with those axes much narrower that gain by it. A ridge can hide that from a descent."""
-        changes = -math.log(5) * np.eye(self.space.axes)
-        trials = [self.space.widened(point, change) for change in changes]
-        gains = self.scores(trials) < self.score(point)
-        return self._best([point, *trials, self.space.widened(point, changes[gains].sum(axis=0))])
-
-    def _revived(self, point: np.ndarray) -> np.ndarray:
-        """Return the point, or a better one that takes back a column which was smoothed away too early."""
-        gone = np.flatnonzero((point >= self.space.high) & (point > self.flat_from))
-        back = [np.where(np.arange(len(point)) == k, self.flat_from, point) for k in gone]
-        best = self._best([point, *map(self.space.clip, back)])
-        # Of many useless columns, some gain a little by chance.
-        chance = self._unit(self.score(point)) / self.rows * math.log(1 + len(gone)) * 2
-        return best if self.score(best) < self.score(point) - chance else point
-
-    def _descend(self, point: np.ndarray, known: list[np.ndarray]) -> np.ndarray:
-        stencil = self.widest_stencil
-        with progress(MOST_ROUNDS / 2) as advance:
-            for _ in range(MOST_ROUNDS):
-                before, score = point, self.score(point)
-                if not math.isfinite(score):
-                    break
-                point = self._improved(point, stencil)
-                advance()
-                for other in known:
-                    if abs(point - other).max() < WIDEST_STENCIL and self.score(other) <= self.score(point):
-                        return other
-                moved, gain = abs(point - before).max(), score - self.score(point)
-                # A gain far below one row's share of the score means nothing.
-                negligible = gain <= self._unit(score) / self.rows * (1e-3 if len(point) <= MOST_COUPLED else 0.5)
-                if (stencil <= self.final_stencil or len(point) > MOST_COUPLED) and (moved < stencil or negligible):
-                    if (revived := self._revived(point)) is point:
-                        break
-                    point, moved, negligible = revived, math.inf, False
-                stencil = min(max(moved / 2, self.final_stencil), stencil if negligible else self.widest_stencil)
-        return point
 
     def _improved(self, point: np.ndarray, stencil: float) -> np.ndarray:
         """Return the best of the point, its stencil, and a few points along the Newton step."""
         space = self.space
-        free = (point < space.high) | (point < self.flat_from)
+        free = (point < space.high) | (point < space.flat)
         if not free.any():
-            return self._best([point, *(space.widened(point, -k * stencil) for k in (1, 2))])
+            return self.best([point, *(space.widened(point, -k * stencil) for k in (1, 2))])
         offsets = stencil * np.eye(space.size)[free]
         slopes, curvatures = self._differences(point, offsets)
         pinned = ((point <= space.low)[free] & (slopes > 0)) | ((point >= space.high)[free] & (slopes < 0))
@@ -216,10 +139,10 @@ class Search:
         trials = [point, space.clip(point + step)]
         if self.score(trials[1]) >= self.score(point):
             trials += [space.clip(point + step * share) for share in (0.5, 0.2) if abs(step).max() > stencil / 2]
-        elif space.size > MOST_COUPLED:
+        elif space.size > MOST_COUPLED or abs(step).max() > LONGEST_STEP / 2:
             trials.append(space.clip(point + 2 * step))
-        best = self._best(trials + [p for p in (*(point + offsets), *(point - offsets)) if (space.clip(p) == p).all()])
-        return self._best([np.where((best > self.flat_from) & (step > 0), space.high, best), best])
+        best = self.best(trials + [p for p in (*(point + offsets), *(point - offsets)) if (space.clip(p) == p).all()])
+        return self.best([np.where((best > space.flat) & (step > 0), space.high, best), best])
 
     def _differences(self, point: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the score's slopes and curvatures, with the offsets as units. Many parameters count as separable."""

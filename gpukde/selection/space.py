@@ -1,21 +1,22 @@
 """The bandwidths that a search may try, as vectors of parameters."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from gpukde.bandwidth import column_widths, whitening
+from gpukde.bandwidth import column_widths, resized, scale_bandwidth, whitening
+from gpukde.selection.problem import Problem
+from gpukde.selection.rules import pooled, robust_unit
+from gpukde.selection.summary import Summary, varies
 
 # Past this many columns a matrix keeps the axes of its reference, and only their lengths are searched.
 MOST_FREE_COLUMNS = 6
+# At this share of the distance between two values, each weighs 4e-6 at the other.
+APART = 0.2
+FLAT_DEVIATIONS = 1.5
 
-
-def resized(bandwidth: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """Return the bandwidth stretched along each column to these widths."""
-    if bandwidth.ndim == 1:
-        return widths
-    factors = widths / column_widths(bandwidth)
-    return bandwidth * np.outer(factors, factors)
+Widths = float | np.ndarray
 
 
 def parameter_count(form: str, d: int) -> int:
@@ -27,9 +28,12 @@ class Space:
 
     The first ``axes`` parameters are logarithms of factors on the reference's axes; a round window has one. A matrix
     is ``B exp(2S) Bᵀ``, where ``B Bᵀ`` is the reference and S is symmetric with the parameters as its entries.
+    Past the widths ``flat`` a column is all but smoothed away, and if it still gains it is tried at its ceiling.
     """
 
-    def __init__(self, form: str, reference: np.ndarray, floors: np.ndarray, ceilings: np.ndarray) -> None:
+    def __init__(
+        self, form: str, reference: np.ndarray, floors: np.ndarray, ceilings: np.ndarray, flat: Widths
+    ) -> None:
         d = len(reference)
         self.floors, self.ceilings = floors, np.maximum(ceilings, floors)
         self.reference = resized(reference, np.clip(column_widths(reference), self.floors, self.ceilings))
@@ -42,7 +46,8 @@ class Space:
             low, high = np.full(d, low.min()), np.full(d, high.max())
         turn = np.full(len(self.pairs[0]), (high - low).max() / 2)
         self.low, self.high = np.concatenate([low, -turn]), np.concatenate([high, turn])
-        self.size = len(self.low)
+        self.size, self.flat_widths = len(self.low), flat
+        self.flat = np.log(flat / widths)[: self.size] if reference.ndim == 1 else np.full(self.size, np.inf)
 
     def clip(self, point: np.ndarray) -> np.ndarray:
         return np.clip(point, self.low, self.high)
@@ -68,3 +73,25 @@ class Space:
         """Return which columns are as narrow as they may be."""
         narrowest = column_widths(self.bandwidth(point)) <= self.floors * (1 + 1e-9)
         return narrowest | (point <= self.low)[: self.axes]
+
+
+def pooled_steps(problem: Problem, steps: np.ndarray, pick: Callable[[np.ndarray], float] = np.max) -> np.ndarray:
+    """Return the columns' rounding steps, or for a round kernel one of them in every column."""
+    return np.full(len(steps), pick(steps[varies(problem.sample)])) if problem.form == "scalar" else steps
+
+
+def capped(problem: Problem, bandwidth: np.ndarray, floors: Widths = 0.0) -> np.ndarray:
+    """Return the bandwidth with its widths no less than ``floors``, and no more than is of use."""
+    widest = problem.widest.max() if problem.form == "scalar" else problem.widest
+    widths = np.minimum(np.maximum(column_widths(bandwidth), floors), widest)
+    return resized(bandwidth, widths)
+
+
+def search_space(problem: Problem, summary: Summary, steps: np.ndarray, response: bool = False) -> Space:
+    """Return the bandwidths from the spacing of the values, or the steps, to 4 sd, or 100 for a response."""
+    width, form = problem.kernel_width, problem.form
+    rule = scale_bandwidth(robust_unit(problem, summary), problem.rate * width)
+    floors = np.maximum(APART * pooled_steps(problem, summary.spacings, np.min), steps)
+    ceilings = capped(problem, (100 if response else 4) * width * pooled(form, summary.deviations))
+    flat = FLAT_DEVIATIONS * width * pooled(form, summary.inner.deviations) if response else np.inf
+    return Space(form, rule, floors, ceilings, flat)

@@ -3,104 +3,48 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from gpukde.backends import get_backend
-from gpukde.backends.values import Points
+from gpukde.backends.values import Points, count_true
 from gpukde.inputs import describe_column
 from gpukde.selection.problem import Problem
+from gpukde.selection.ties import ROUNDING, Ties, read_ties, repeats_per_row
 from gpukde.sums import Array, Sample, Summable
 
 NORMAL_IQR = 1.349
-# Values that differ by this share of their size are one value, reached by different arithmetic.
-ROUNDING = 4 * np.finfo(float).eps
-POINT_MASS = 0.1
-# Among values that seldom repeat, a much smaller share is a point mass too.
-LONE_POINT_MASS = 0.005
-LONE_POINT_ROWS = 20
-MOSTLY = 0.9
-FAR_MORE = 10
 STRAY_SHARE = 1e-3
 STRAY_WIDTHS = 2.0
-# All of a normal sample but the share of strays at each end lies within this many quartile ranges.
-NORMAL_SPAN = 4.6
 COLLINEAR = 1e-10
 MOST_STREAMED_CORRELATIONS = 8
 MOST_HOST_NUMBERS = 2**16
 
 
-@dataclass(frozen=True)
-class Column:
-    """``step`` is the smallest gap between distinct values, or zero if none repeats; ``levels`` counts those values.
-
-    ``copied`` is whether values repeat far more often than rounding to that step explains. Rows outside ``fences``
-    are strays: few, and far from all the rest. ``masses`` are values far commoner than the others, as zero often is.
-    """
+class Column(NamedTuple):
+    """Rows outside ``fences`` are strays: few, and far from all the rest."""
 
     quartile_range: float
-    step: float
-    levels: int
-    copied: bool
     fences: tuple[float, float]
-    masses: list[float]
+    ties: Ties
 
 
-def read_column(xp: Any, x: Array, weights: Array | None) -> Column:
-    n = len(x)
+def read_column(sample: Sample, k: int) -> Column:
+    xp, x, weights, n = sample.xp, sample.points.coordinates[:, k], sample.points.weights, len(sample)
     if weights is None:
-        x, places = xp.sort(x), None
+        x, places = xp.sort(x), xp.arange(n, dtype=np.float64)
     else:
         order = xp.argsort(x)
         x, places = x[order], xp.cumsum(weights[order]) - weights[order] / 2
-    first, third = (_quantile(xp, x, places, share) for share in (0.25, 0.75))
+    # Between the middles of the values' weights: NumPy's linear quantiles at equal weights.
+    first, third = xp.interp(places[0] + xp.asarray([0.25, 0.75]) * (places[-1] - places[0]), places, x).tolist()
     quartile_range = third - first if third - first > ROUNDING * abs(first) else 0.0
-
-    gaps = x[1:] - x[:-1]
-    tied = gaps <= ROUNDING * abs(x[1:])
-    levels, step, copied, masses = n - count_true(xp, tied), 0.0, False, []
-    if 1 < levels < n:
-        gaps = gaps[~tied]
-        step = float(gaps.min())
-        ends = xp.concatenate([xp.flatnonzero(~tied), xp.full(1, n - 1)])
-        counts = xp.concatenate([ends[:1] + 1, ends[1:] - ends[:-1]])
-        copied = count_true(xp, counts > 1) > FAR_MORE * count_true(xp, gaps < 1.5 * step)
-        masses = x[ends[_stand_out(xp, counts, n)]].tolist()
-
     few = max(int(n * STRAY_SHARE), int(n >= 8))
     low, high = float(x[few]), float(x[n - 1 - few])
     margin = STRAY_WIDTHS * (high - low) if high - low > ROUNDING * abs(low) else math.inf
-    return Column(quartile_range, step, levels, copied, (low - margin, high + margin), masses)
-
-
-def _stand_out(xp: Any, counts: Array, n: int) -> Array:
-    """Return which of the values, counted so often, are point masses among many ordinary values."""
-    lone, large = counts > max(LONE_POINT_MASS * n, LONE_POINT_ROWS), counts > POINT_MASS * n
-    if count_true(xp, counts == 1) > MOSTLY * len(counts):
-        return lone | (large & (counts > 1))
-    others = counts[~large]
-    return large & (counts > (FAR_MORE * float(others.mean()) if len(others) >= FAR_MORE else n))
-
-
-def _quantile(xp: Any, x: Array, places: Array | None, share: float) -> float:
-    """Interpolate between the middles of the sorted values' weights: NumPy's linear quantile at equal weights."""
-    if places is None:
-        position = share * (len(x) - 1)
-        k, fraction = int(position), position % 1
-    else:
-        target = places[:1] + share * (places[-1:] - places[:1])
-        k = min(max(int(xp.searchsorted(places, target)[0]) - 1, 0), len(x) - 2)
-        fraction = float(target[0] - places[k]) / max(float(places[k + 1] - places[k]), 1e-300)
-    below, above = float(x[k]), float(x[min(k + 1, len(x) - 1)])
-    return below + fraction * (above - below)
-
-
-def count_true(xp: Any, mask: Array) -> int:
-    """Summing booleans would make CuPy compile a reduction, which takes seconds."""
-    return len(xp.flatnonzero(mask))
+    return Column(quartile_range, (low - margin, high + margin), read_ties(sample, x))
 
 
 class Summary:
@@ -115,17 +59,20 @@ class Summary:
 
     @functools.cached_property
     def columns(self) -> list[Column]:
-        xp, points = self._near.xp, self._near.plain.points
-        return [read_column(xp, points.coordinates[:, k], points.weights) for k in range(self.d)]
-
-    @property
-    def may_repeat(self) -> bool:
-        """Whether two rows can be identical."""
-        return all(column.levels < len(self.sample) for column in self.columns)
+        return [read_column(self._near.plain, k) for k in range(self.d)]
 
     @property
     def steps(self) -> np.ndarray:
-        return np.array([column.step for column in self.columns])
+        return np.array([column.ties.step for column in self.columns])
+
+    @property
+    def spacings(self) -> np.ndarray:
+        return np.array([column.ties.spacing for column in self.columns])
+
+    @property
+    def line_widths(self) -> np.ndarray:
+        """The rule of thumb for each column on its own, beside which ties are judged. One for a constant column."""
+        return np.where(varies(self.sample), self.robust_scales() * len(self.sample) ** -0.2, 1.0)
 
     @functools.cached_property
     def deviations(self) -> np.ndarray:
@@ -156,11 +103,15 @@ class Summary:
             return np.minimum(self.deviations, ranges / normal_iqr)
         return np.where(ranges > 0, np.minimum(self.deviations, ranges / normal_iqr), self.inner.deviations)
 
-    @property
-    def long_tailed(self) -> bool:
-        """Whether the rows that are not strays span far more room than normal data with their quartiles would."""
-        spans = [(c.fences[1] - c.fences[0]) / c.quartile_range for c in self.columns if c.quartile_range > 0]
-        return math.prod(span / (1 + 2 * STRAY_WIDTHS) / NORMAL_SPAN for span in spans) > FAR_MORE
+    def repeats(self, widths: float | np.ndarray = np.inf) -> np.ndarray:
+        """Return `repeats_per_row` within these widths. A column that is rounded more coarsely shows none."""
+        widest = self.line_widths
+        return np.where(self.steps < widest, repeats_per_row(self._near.plain, np.minimum(widths, widest)), 1.0)
+
+    @functools.cached_property
+    def exact_repeats(self) -> np.ndarray:
+        """The `repeats` that are too tight to be clusters."""
+        return self.repeats(self.line_widths / 256)
 
     @functools.cached_property
     def inner(self) -> "Summary":
@@ -212,7 +163,7 @@ def summarise(problem: Problem) -> Summary:
     if len(problem.sample) < 2:
         raise ValueError("No bandwidth can be chosen from 1 sample. Give more rows, or give bandwidth as a number.")
     summary = Summary(problem.sample)
-    if problem.distance_range is not None:
+    if problem.measured:
         return summary
     varying = varies(problem.sample)
     if not (varying.any() if problem.form == "scalar" else varying.all()):
@@ -221,8 +172,6 @@ def summarise(problem: Problem) -> Summary:
             f"No bandwidth can be chosen: {list_columns(problem, ~varying)} {verb} constant. "
             f"Drop {pronoun}, or give bandwidth as numbers."
         )
-    if problem.form == "full":
-        check_independent(problem, summary.inner.correlation)
     return summary
 
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from gpukde.backends.values import Array
 from gpukde.selection.problem import SelectionWarning
-from gpukde.selection.rows import without_masses
 from gpukde.selection.summary import Summary
+from gpukde.selection.ties import count_distinct
+from gpukde.selection.untied import without_ties
 from gpukde.sums import Sample
 from gpukde.sums.ranks import count_up_to, ranked, share_between, value_at_share
 
@@ -50,9 +51,11 @@ def choose_edges(data: Sample, bins: str | int | np.ndarray) -> np.ndarray:
         return _even(low - margin, high + margin, bins if isinstance(bins, int) else 1)
     if isinstance(bins, int):
         return _even(low, high, bins)
+    summary = Summary(data)
     if bins == "cv":
-        return _cross_validated(Summary(data))
-    return _Cutter(data).edges(scott_width(data) if bins == "scott" else freedman_diaconis_width(Summary(data)))
+        return _cross_validated(summary)
+    width = scott_width(data) if bins == "scott" else freedman_diaconis_width(summary)
+    return _Cutter(data, summary.steps[0] if bins == "auto" else 0.0).edges(width)
 
 
 def bin_shares(data: Sample, edges: np.ndarray) -> np.ndarray:
@@ -97,22 +100,21 @@ def least_squares_scores(data: Sample, partitions: list[np.ndarray]) -> np.ndarr
 
 def _cross_validated(summary: Summary) -> np.ndarray:
     """On rounded data, each bin holds the same number of steps: otherwise the criterion rewards the aliasing."""
-    data, column, rule = summary.sample, summary.columns[0], freedman_diaconis_width(summary)
-    scored, step = (ranked(without_masses(summary)), 0.0) if column.copied else (data, column.step)
+    data, rule = summary.sample, freedman_diaconis_width(summary)
+    scored = without_ties(summary)
+    cutter = _Cutter(data, summary.steps[0])
     # Narrower bins would hold about one row each, where the criterion is all noise.
-    widths = rule * CV_WIDTHS[data.effective_size ** (-1 / 2) <= CV_WIDTHS]
-    if step:
-        widths = np.unique(np.maximum(np.rint(widths / step), 1)) * step
-    cutter = _Cutter(data, step)
+    widths = np.unique([cutter.whole(w) for w in rule * CV_WIDTHS[data.effective_size ** (-1 / 2) <= CV_WIDTHS]])
     partitions = [cutter.edges(width) for width in widths]
-    best = int(least_squares_scores(scored, partitions).argmin())
-    if step and widths[best] < 2 * widths[0] and widths[0] > 1.5 * step:
+    best = int(least_squares_scores(data if scored is data else ranked(scored), partitions).argmin())
+    tied = count_distinct(data.xp, [scored.points.coordinates[:, 0]]) < 0.9 * len(scored)
+    if tied and widths[best] < 2 * widths[0] and widths[0] > 1.5 * cutter.step:
         warnings.warn(
             "bins='cv' runs off towards width zero, because values repeat. The Freedman-Diaconis rule is used instead.",
             SelectionWarning,
             stacklevel=4,
         )
-        return _Cutter(data).edges(rule)
+        return cutter.edges(rule)
     return partitions[best]
 
 
@@ -122,13 +124,18 @@ class _Cutter:
     def __init__(self, data: Sample, step: float = 0.0) -> None:
         self.data, self.step = data, step
         self.low, self.high = float(data.points.low[0]), float(data.points.high[0])
+        self.median = value_at_share(data, data.xp.full(1, 0.5))
+
+    def whole(self, width: float) -> float:
+        return max(round(width / self.step), 1) * self.step if self.step else width
 
     def edges(self, width: float) -> np.ndarray:
         """Past the cap, the bins about the median keep their width, and what lies beyond is one bin on each side."""
+        width = self.whole(width)
         if self.high - self.low < width * (MOST_BINS - 1):
             return self._across(self.low, self.high, width)
         data, reach = self.data, width * (MOST_BINS / 2 - 2)
-        median = value_at_share(data, data.xp.full(1, 0.5))
+        median = self.median
         rows = data.xp.concatenate([count_up_to(data, median - reach, False), count_up_to(data, median + reach) - 1])
         low, high = data.backend.to_host(data.points.coordinates[rows, 0]).tolist()
         # The last near value must stay out of the wide bin that starts there.
@@ -138,7 +145,9 @@ class _Cutter:
     def _across(self, low: float, high: float, width: float) -> np.ndarray:
         if not self.step:
             return _even(low, high, max(1, math.ceil((high - low) / width)))
-        start = low - self.step / 2
+        # The least value may be one of a few that lie off the steps.
+        median = float(self.median[0])
+        start = median + (math.floor((low - median) / self.step + 0.5) - 0.5) * self.step
         count = max(1, math.ceil((high - start) / width))
         return _even(start, max(start + count * width, high), count)
 

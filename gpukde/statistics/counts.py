@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukde.backends.values import probe_rows
 from gpukde.selection import Selection
-from gpukde.selection.rows import merge_copies
+from gpukde.selection.untied import merge_copies
 from gpukde.sums import Array
 from gpukde.sums.measured import Measured
 from gpukde.sums.sample import Sample

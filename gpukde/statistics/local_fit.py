@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backends.values import Points
+from gpukde.backends.values import Points, value_terms
 from gpukde.bandwidth import Window, whitening
 from gpukde.kernels import Table
-from gpukde.selection.criteria import SquaredError, value_terms
+from gpukde.selection.criteria import SquaredError
 from gpukde.statistics.places import AtPoints, Places
-from gpukde.sums import TOTAL, Array, Queries, Summable, Sums, Term
+from gpukde.sums import TOTAL, Array, Queries, Sample, Summable, Sums, Term
 from gpukde.sums.adaptive import with_radii
 
 RIDGE = 1e-10
@@ -30,6 +30,7 @@ MOST_MAGNIFICATION = 50
 """A result that magnifies the error of its sums by more than this is redone from better sums."""
 
 LOOSEST_RTOL = 1e-4
+ROUGH_RTOL = 1e-7
 DOUBLE_RTOL = 1e-12
 # What is skipped must be small beside the ridge.
 CENTRED_RTOL = 1e-16
@@ -223,7 +224,9 @@ class LocalPlane(LocalFit):
 class PlaneError(SquaredError):
     """The mean squared leave-one-out residual of the local plane."""
 
-    cost = 4.0
+    def tempered(self, rows: Sample) -> tuple[SquaredError, Sample]:
+        loss, rows = super().tempered(rows)
+        return RoughPlaneError(loss.scales), rows
 
     def fitted(self, sample: Summable, queries: Queries, window: Window, rtol: float) -> tuple[Sums, Array]:
         sums = sample.sums(queries, window, rtol, self._terms(sample))
@@ -236,6 +239,23 @@ class PlaneError(SquaredError):
         def estimates(sums: Sums, rows: Points, window: Window) -> Array:
             fit = LocalPlane(sample, window, rtol, len(self.scales))
             return fit.estimates(AtPoints(sample.leaving_out(rows)), sums)
+
+        return estimates
+
+
+class RoughPlaneError(PlaneError):
+    """The same from one pass in float64. Planes that it leaves in doubt would take most of the time, and are few."""
+
+    def cost(self, columns: int) -> float:
+        return 3 + columns / 2
+
+    def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
+        return super().scores(sample, windows, min(rtol, ROUGH_RTOL))
+
+    def _estimator(self, sample: Summable, rtol: float) -> Callable[[Sums, Points, Window], Array]:
+        def estimates(sums: Sums, rows: Points, window: Window) -> Array:
+            with np.errstate(all="ignore"):
+                return _Planes(LocalPlane(sample, window, rtol, len(self.scales)), sums, None).estimates
 
         return estimates
 

@@ -28,6 +28,8 @@ class Measured(Summable):
     A window counts through its profile and its first bandwidth. There are no axes, and so no moments.
     """
 
+    slowdown = 20.0
+
     def __init__(self, sample: Sample, distances: Distances) -> None:
         self._plain, self._distances = sample, distances
         self.backend, self.xp, self.points = sample.backend, sample.xp, sample.points

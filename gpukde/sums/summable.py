@@ -35,6 +35,12 @@ class Summable(ABC):
     points: Points
 
     @property
+    def slowdown(self) -> float:
+        """About how many times as long a sum takes as over the plain rows."""
+        domain = getattr(self, "domain", None)
+        return 1.0 if domain is None else 3.0 ** len(domain.columns)
+
+    @property
     @abstractmethod
     def plain(self) -> "Sample":
         """The rows as a plain sample, for statistics such as a spread. Data too large for that give a seeded share."""

@@ -55,6 +55,11 @@ def relative_error(request: Request, single: bool) -> float:
     return request.rtol / 4 + (2e-6 if single else 1e-13)
 
 
+def window_tolerance(request: Request) -> float:
+    """Two kinds of error in two windows on each axis share the quarter; each derivative magnifies them."""
+    return request.rtol / 4 / (4 * len(request.window.bandwidth)) / 2.5**request.order
+
+
 def usual_reach(request: Request, total_weight: float, nearest: float = 6.0) -> float:
     """Return the reach that settles every query with a point of weight one within ``nearest`` bandwidths."""
     return min(FULL_REACH, math.sqrt(nearest**2 + 2 * math.log(5 * total_weight / request.rtol) + 7 * request.order))
@@ -62,9 +67,7 @@ def usual_reach(request: Request, total_weight: float, nearest: float = 6.0) -> 
 
 def design(request: Request, reach: float, footprint: int | None = None) -> Design:
     """Return the coarsest lattice with this reach: by a wider window, or by a finer step if ``footprint`` is given."""
-    # Two kinds of error in two windows on each axis share the quarter; each derivative magnifies them.
-    tolerance = request.rtol / 4 / (4 * len(request.window.bandwidth)) / 2.5**request.order
-    ratio, size = LEAST_RATIO, footprint or 2 * CELL
+    tolerance, ratio, size = window_tolerance(request), LEAST_RATIO, footprint or 2 * CELL
     while True:
         sharpness = math.sqrt(math.log(2 / tolerance) / (2 * math.pi**2 * (1 - LEAST_RATIO**-2)))
         candidate = Design(tolerance, sharpness, size, ratio, request.single)

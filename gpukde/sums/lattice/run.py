@@ -8,7 +8,7 @@ import numpy as np
 from gpukde.backends.protocol import Backend
 from gpukde.backends.values import Array, Frame, Points, Queries, Request, Sums
 from gpukde.sums.lattice.blur import AxisBlur, blur
-from gpukde.sums.lattice.design import FULL_REACH, Design, relative_error
+from gpukde.sums.lattice.design import FULL_REACH, Design, relative_error, window_tolerance
 from gpukde.sums.lattice.layout import Layout
 from gpukde.sums.lattice.plan import Spread
 
@@ -33,7 +33,7 @@ def spread(backend: Backend, points: Points, request: Request, design: Design, l
 def reach(source: Spread, request: Request, target: Frame | None = None) -> float:
     """Return the distance in bandwidths past which a pair is only known to weigh little."""
     frames = [source.frame] if target is None else [source.frame, target]
-    designs = [Design(source.design.tolerance, f.sharpness, f.footprint, 0.0, f.single) for f in frames]
+    designs = [Design(window_tolerance(request), f.sharpness, f.footprint, 0.0, f.single) for f in frames]
     ratios = [float((request.window.bandwidth / (f.sharpness * f.steps)).min()) for f in frames]
     return min(FULL_REACH, *(design.reach(ratio) for design, ratio in zip(designs, ratios, strict=True)))
 
