@@ -1,6 +1,8 @@
 """Kernel density estimation."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -17,6 +19,7 @@ from gpukde.inputs import Library, is_dask, read_table, read_weights
 from gpukde.metrics import norm_exponent
 from gpukde.selection import select_density
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores
+from gpukde.statistics.cell_means import cell_centres, cell_means, steps_per_cell
 from gpukde.statistics.distribution import Distribution
 from gpukde.sums import Array, Queries, Sample, Summable, Sums
 from gpukde.sums.folded import Folded
@@ -111,14 +114,23 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
             logs.sum() if weights is None else (logs[weights > 0] * weights[weights > 0]).sum() / weights.mean()
         )
 
-    @by_slabs
-    def pdf_grid(self, grid: Any = None) -> Grid:
-        """Return the density on a grid: a number of nodes along each axis, or a list of increasing axes."""
+    def pdf_grid(self, grid: Any = None, average: bool | str = "auto") -> Grid:
+        """Return the density on a grid: a number of nodes along each axis, or a list of increasing axes.
+
+        With ``average=True`` the values are means over the cells about the nodes, and with False those at the nodes.
+        "auto" averages where axes asked for by count are so coarse that mass could fall between their nodes.
+        """
+        if not (isinstance(average, bool | np.bool_) or average == "auto"):
+            raise ValueError(f"average must be True, False or 'auto', got {average!r}.")
         window = self._window
-        axes = self._axes_within(grid, 1, column_widths(window.bandwidth) * (1 if window.profile.compact else 4))
-        return self._grid(
-            axes, self._density(self._sample.grid_sums(axes, window, self._rtol, log_floor=self._log_floor))
-        )
+        axes, picked = self._grid_axes(grid, 1, column_widths(window.bandwidth) * (1 if window.profile.compact else 4))
+        if not (picked and steps_per_cell(window, axes).max() > 1 if average == "auto" else average):
+            return self._node_densities(axes)
+        if min(map(len, axes)) < 2:
+            raise ValueError("average=True needs at least 2 nodes along each axis, since cells meet between them.")
+        axes = tuple(map(cell_centres, axes)) if picked else axes
+        means = cell_means(self._sample, window, self._domain, axes, self._rtol, self._on_axes)
+        return replace(self._grid(axes, means.ravel()), averaged=True)
 
     def cv_scores(self, bandwidths: Any, criterion: str = "lscv") -> np.ndarray:
         """Return the criterion at each bandwidth: "lscv", which is best least, or "mlcv", which is best greatest."""
@@ -162,6 +174,14 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         ranks = xp.minimum((1 - masses) * len(logs), len(logs) - 1).astype(np.int64)
         levels = self._sample.backend.to_host(xp.where(masses == 1, 0.0, xp.exp(logs[ranks])))
         return levels if np.ndim(mass) else float(levels[0])
+
+    @by_slabs
+    def _node_densities(self, grid: Any) -> Grid:
+        axes = self._read_axes(grid, 1)
+        return self._grid(axes, self._on_axes(axes))
+
+    def _on_axes(self, axes: Sequence[np.ndarray]) -> Array:
+        return self._density(self._sample.grid_sums(axes, self._window, self._rtol, log_floor=self._log_floor))
 
     def _distribution(self, method: str) -> Distribution:
         window, rows = self._window, self._sample.whole(f"KernelDensity.{method}")

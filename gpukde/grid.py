@@ -17,16 +17,17 @@ class Grid:
     """``values[i, j]`` belongs to the point ``(axes[0][i], axes[1][j])``.
 
     ``axes`` are NumPy arrays and ``names`` their columns' names. ``values`` has one further, last axis where there
-    are several responses.
+    are several responses. If ``averaged``, each is a density's mean over the cell about that point.
     """
 
     axes: tuple[np.ndarray, ...]
     values: Any
     names: tuple[str, ...]
+    averaged: bool = False
 
     def __repr__(self) -> str:
         spans = (f"{name}: {axis[0]:g} to {axis[-1]:g}" for name, axis in zip(self.names, self.axes, strict=True))
-        return f"Grid({', '.join(spans)}, shape={tuple(self.values.shape)})"
+        return f"Grid({', '.join(spans)}, shape={tuple(self.values.shape)}{', averaged' * self.averaged})"
 
     def to_xarray(self) -> Any:
         """Return an ``xarray.DataArray`` on the host, with one named coordinate per axis."""

@@ -22,10 +22,10 @@ from gpukde.statistics.counts import COSTLY_REACH, check_count, choose_count
 from gpukde.statistics.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
 from gpukde.statistics.responses import R2Mixin, Responses, require_responses
 from gpukde.sums import Array, Queries, Sample
-from gpukde.sums.adaptive import distinct_queries, search
 from gpukde.sums.measured import Measured
 from gpukde.sums.neighbourhoods import Means, Quantiles, Shares, Summary, class_numbers
 from gpukde.sums.nodes import Nodes
+from gpukde.sums.search import distinct_queries, ranked
 
 SCORED_NEIGHBOURS = 2**24
 
@@ -47,11 +47,11 @@ class _NeighborsEstimator(MetricEstimator, ABC):
         k = self.n_neighbors_ if n_neighbors is None else n_neighbors
         k = check_count(k, "n_neighbors", len(sample) - (X is None))
         if X is None:
-            both = self._at_own_rows(lambda queries: xp.hstack([*search(sample, queries, k, self._p)]).T).T
+            both = self._at_own_rows(lambda queries: xp.hstack([*ranked(sample, queries, k, self._p)]).T).T
             distances, rows = xp.ascontiguousarray(both[:, :k]), both[:, k:].astype(np.int64, order="C")
         else:
             queries, copies = distinct_queries(sample.backend, self._queries(X))
-            distances, rows = (part[copies] for part in search(sample, queries, k, self._p))
+            distances, rows = (part[copies] for part in ranked(sample, queries, k, self._p))
         rows = self._export(rows if self._dropped is None else xp.asarray(self._kept_rows())[rows], X)
         return (self._export(distances, X), rows) if return_distance else rows
 

@@ -96,7 +96,7 @@ class KernelRegression(MultiOutputMixin, R2Mixin, ConfinedEstimator, SupervisedE
     @by_slabs
     def predict_grid(self, grid: Any = None, return_std: bool = False) -> Any:
         """Return `predict` as a `Grid`, or two. ``grid`` is a number of nodes along each axis, or a list of axes."""
-        axes = self._axes_within(grid, self._sums_per_query * (1 + return_std))
+        axes = self._read_axes(grid, self._sums_per_query * (1 + return_std))
         grids: list[Grid] = [self._grid(axes, part) for part in self._evaluate(OnGrid(axes), return_std)]
         return tuple(grids) if return_std else grids[0]
 

@@ -74,6 +74,8 @@ def test_density_matches_the_formula_into_the_far_tails(client, data, monkeypatc
     assert_allclose(model.pdf(queries), np.exp(expected(queries)), rtol=1e-5)
     assert_allclose(grid.values.ravel(), np.exp(expected([[a, b] for a in (-12, 0, 3) for b in (0, 9)])), rtol=1e-5)
     assert ("shared spread" in paths()) == lattice
+    whole = KernelDensity(0.4, backend="numpy").fit(X, sample_weight=weights)
+    assert_allclose(*(each.pdf_grid(grid.axes, average=True).values for each in (model, whole)), atol=1e-7)
     single = KernelDensity(0.4, backend="numpy").fit(X, sample_weight=weights)
     for criterion in ("lscv", "mlcv"):
         assert_allclose(model.cv_scores([0.3], criterion), single.cv_scores([0.3], criterion), rtol=1e-5)

@@ -193,7 +193,7 @@ def test_cv_smooths_away_a_period_that_does_not_matter(rng, degree):
 
 def test_a_period_starts_at_zero_unless_the_data_are_centred_on_it():
     for angles, ends in (([10, 350, 725], [0, 360]), ([-170, 10], [-180, 180])):
-        assert KernelDensity(5, periods=360).fit(angles).pdf_grid(9).axes[0][[0, -1]].tolist() == ends
+        assert KernelDensity(5, periods=360).fit(angles).pdf_grid(90).axes[0][[0, -1]].tolist() == ends
 
 
 def test_a_bounded_model_pickles(backend, rng):

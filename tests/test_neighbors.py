@@ -8,7 +8,7 @@ from sklearn.metrics import d2_pinball_score
 from sklearn.utils.estimator_checks import check_estimator
 
 import gpukde.statistics.counts
-import gpukde.sums.adaptive
+import gpukde.sums.search
 from gpukde import KernelRegression, KNeighborsClassifier, KNeighborsRegressor, Minkowski, Nearest
 from gpukde.plot.models import column_names
 from tests.neighbour_oracle import distances, left_out, means, members, quantiles
@@ -75,6 +75,31 @@ def test_quantiles_are_scored_by_the_pinball_loss(rng):
     assert model.score(X, y) == pytest.approx(np.mean(each))
 
 
+@pytest.mark.parametrize(
+    ("d", "metric", "origin"),
+    [(1, "euclidean", 0), (2, "euclidean", 1e9), (2, "manhattan", 0), (5, "chebyshev", 1e4), (3, cdist, 0)],
+)
+def test_tenths_tie_as_whole_numbers_do(backend, rng, d, metric, origin):
+    X, Q = (np.round(rng.normal(origin + 58, 3, (n, d))) for n in (200, 40))
+    y, settings = rng.normal(size=200), {"metric": metric, "backend": backend}
+
+    def results(unit):
+        neighbours = KNeighborsRegressor(4, **settings).fit(X / unit, y)
+        window = KernelRegression(Nearest(4), kernel="rectangular", **settings).fit(X / unit, y)
+        chosen = KNeighborsRegressor("cv", **settings).fit(X / unit, y).selection_.scores
+        rows = neighbours.kneighbors(Q / unit)[1], neighbours.kneighbors()[1]
+        return neighbours.predict(Q / unit), window.predict(Q / unit), chosen, *rows
+
+    for tenths, whole in zip(results(10), results(1), strict=True):
+        assert_allclose(tenths, whole, atol=1e-5)
+
+
+def test_whole_numbers_far_from_the_origin_do_not_tie(backend):
+    model = KNeighborsRegressor(2, backend=backend).fit(4e15 + np.arange(5), [0, 1, 20, 30, 40])
+
+    assert_array_equal(model.predict([4e15]), [0.5])
+
+
 def test_thousands_of_ties_all_count(rng):
     X, y, Q = rng.integers(0, 4, 12_000), rng.normal(size=12_000), np.array([0, 0.5, 2.2, 9, 0])
     near = members(distances(Q, X), 3)
@@ -83,7 +108,7 @@ def test_thousands_of_ties_all_count(rng):
 
 
 def test_repeated_queries_are_answered_once_and_in_place(backend, data, rng, monkeypatch):
-    monkeypatch.setattr(gpukde.sums.adaptive, "REPEAT_PROBE", 16)
+    monkeypatch.setattr(gpukde.sums.search, "REPEAT_PROBE", 16)
     X, y, _, Q = data
     Q = np.vstack([Q, [[1e20, 0], [1e20, 1]]])[rng.integers(14, size=50)]
     model = KNeighborsRegressor(3, backend=backend).fit(X, y)
@@ -178,7 +203,7 @@ def test_batches_change_nothing(backend, data, monkeypatch):
     X, y, w, Q = data
     whole = KNeighborsRegressor("cv", backend=backend).fit(X, y, w)
     expected = whole.predict(Q)
-    monkeypatch.setattr(gpukde.sums.adaptive, "BATCH_NEIGHBOURS", 2000)
+    monkeypatch.setattr(gpukde.sums.search, "BATCH_NEIGHBOURS", 2000)
     batched = KNeighborsRegressor("cv", backend=backend).fit(X, y, w)
     assert_allclose(batched.selection_.scores, whole.selection_.scores, rtol=1e-12)
     assert_allclose(batched.predict(np.tile(Q, (5, 1))), np.tile(expected, 5), rtol=1e-12)

@@ -59,6 +59,34 @@ def test_a_periodic_column_has_its_ticks_under_the_curve(ax):
     assert sorted(segment[0, 0] for segment in marks(ax, LineCollection)[0].get_segments()) == [0.5, 1, 23, 23.5]
 
 
+@pytest.mark.parametrize("settings", [{}, {"metric": "manhattan"}])
+def test_a_densitys_plugin_is_drawn_among_cross_validated_scores(ax, rng, settings):
+    model = gpukde.KernelDensity(**settings).fit(rng.normal(size=(80, 2)))
+    sizes, scores = plot.selection(model, ax).lines[0].get_data()
+
+    assert_allclose(sizes[6], np.sqrt(model.bandwidth_.prod()))
+    assert_allclose(scores[6], model.cv_scores([model.bandwidth_], "mlcv" if settings else "lscv"), rtol=1e-4)
+
+
+def test_tight_clusters_show_and_no_contour_covers_them(ax, rng):
+    centres, sizes = rng.uniform(0, 100, (12, 2)), np.r_[2000, [20] * 11]
+    plot.density(gpukde.KernelDensity(0.01).fit(np.repeat(centres, sizes, axis=0) + rng.normal(0, 0.02, (2220, 2))), ax)
+    [mesh] = marks(ax, QuadMesh)
+    shades, corners = mesh.norm(mesh.get_array()), mesh.get_coordinates()
+    cells = np.searchsorted(corners[:, 0, 1], centres[:, 1]) - 1, np.searchsorted(corners[0, :, 0], centres[:, 0]) - 1
+
+    assert shades[cells].min() > 0.2
+    assert max(shades.shape) < 200
+    assert not any(len(path) for contour in marks(ax, ContourSet) for path in contour.get_paths())
+    assert ax.get_legend() is None
+
+
+def test_an_outlier_does_not_squeeze_a_histogram(ax, rng):
+    plot.density(gpukde.Histogram().fit(np.append(rng.normal(size=1000), 1e3)), ax)
+
+    assert 2 < ax.get_xlim()[1] < 5
+
+
 def test_a_density_map_has_contours_that_hold_their_mass(ax, engine):
     model = gpukde.KernelDensity([1, 3], backend=engine.name).fit(engine.asarray(np.array([[5.0, 0.0]])))
     plot.density(model, ax, grid=[np.linspace(1, 9, 41), np.linspace(-12, 12, 45)], masses=[0.9, 0.5])
@@ -199,7 +227,7 @@ def test_what_cannot_be_drawn_is_refused_by_name(ax, rng):
         (plot.fit, density, TypeError, "draws a gpukde regression"),
         (plot.fit, gpukde.KernelClassifier(), TypeError, "plot.regions"),
         (plot.selection, density, ValueError, "bandwidth was given"),
-        (plot.selection, gpukde.KernelDensity("scott").fit(X), ValueError, "came from 'scott'"),
+        (plot.selection, gpukde.KernelRegression("plugin").fit(X, X[:, 0]), ValueError, "came from 'plugin'"),
     ]:
         with pytest.raises(error, match=message):
             draw(model, ax)

@@ -59,6 +59,8 @@ def test_density_of_streamed_rows_queries_and_grids(backend, streamed, data, tak
     assert_allclose(grid.values.ravel(), np.exp(expected(nodes_of(grid))), rtol=1e-5)
     assert_close(model.score(queries, sample_weight=np.arange(150)), expected(queries) @ np.arange(150) / 74.5)
     assert model.backend_ == backend
+    whole = KernelDensity(0.4, backend="numpy").fit(X, sample_weight=weights)
+    assert_allclose(*(each.pdf_grid(grid.axes, average=True).values for each in (model, whole)), atol=1e-7)
 
 
 @pytest.mark.parametrize(

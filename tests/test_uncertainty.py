@@ -76,7 +76,8 @@ def test_errors_honour_periods(backend, rng, degree, kernel):
 
 def test_errors_and_bands_serve_any_distance(backend, rng):
     X, y, Q = rng.random((50, 2)), rng.normal(size=50), rng.random((5, 2))
-    for bandwidth in (0.3, Nearest(9)):
+    # Bands narrow a wider window by the spread of the columns, which a callable does not show.
+    for bandwidth in (0.13, Nearest(9)):
         by_norm, by_call = (
             KernelRegression(bandwidth, metric=metric, backend=backend).fit(X, y) for metric in ("euclidean", cdist)
         )
@@ -143,6 +144,31 @@ def test_bands_cover_the_true_function_where_plain_errors_do_not(rng, degree):
     assert (abs(predicted - truth) < 1.96 * errors).mean() < 0.9
     assert 0.92 < ((lower < truth) & (truth < upper)).mean() < 0.98
     assert 0.8 < ((outer_lower < truth) & (truth < outer_upper)).all(axis=0).mean() < 0.98
+
+
+@pytest.mark.parametrize("metric", ["euclidean", cdist])
+def test_a_flat_fits_band_covers_a_faint_trend(rng, metric):
+    x, q = rng.random((300, 1)), np.array([[0.05], [0.5], [0.95]])
+    model = KernelRegression(30.0, metric=metric, backend="numpy").fit(x, 0.4 * x + rng.normal(size=(300, 200)))
+    lower, upper = model.confidence_band(q)
+
+    assert ((lower < 0.4 * q) & (0.4 * q < upper)).mean(axis=1).min() >= 0.88
+
+
+def test_a_lines_band_covers_across_a_gap(rng):
+    x, q = np.r_[rng.random(250), 1.5, 4], np.linspace(1.5, 4, 11)
+    model = KernelRegression(3.0, degree=1, backend="numpy").fit(x, x[:, None] + rng.normal(0, 0.1, (252, 300)))
+    lower, upper = model.confidence_band(q)
+
+    assert ((q > lower.T) & (q < upper.T)).mean(axis=0).min() >= 0.88
+
+
+def test_a_wide_lines_band_covers_in_a_thin_noisy_tail(rng):
+    x = rng.lognormal(0, 0.5, 250)
+    q, y = np.quantile(x, [0.1, 0.5, 0.9, 0.98, 1]), x[:, None] ** 0.85 * (1 + rng.normal(0, 0.14, (250, 300)))
+    lower, upper = KernelRegression(5.0, degree=1, backend="numpy").fit(x, y).confidence_band(q)
+
+    assert ((q**0.85 > lower.T) & (q**0.85 < upper.T)).mean(axis=0).min() >= 0.88
 
 
 @pytest.mark.parametrize("settings", [{"level": 95}, {"level": 0}, {"level": 0.99999, "simultaneous": True}])

@@ -84,3 +84,5 @@ def response_rows(title, listed, backend):
 def rows(backend):
     yield from density_rows("that shaped the rules", tables.DENSITIES, backend)
     yield from response_rows("that shaped the rules", tables.RESPONSES, backend)
+    yield from density_rows("drawn afterwards", tables.FRESH_DENSITIES, backend)
+    yield from response_rows("drawn afterwards", tables.FRESH_RESPONSES, backend)

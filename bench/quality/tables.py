@@ -105,3 +105,43 @@ RESPONSES = [
     Table("MASS/fgl", "RI Na Mg Al Si K Ca type", classes=True),
     Table("modeldata/hpc_data", "compounds input_fields iterations num_pending class", classes=True),
 ]
+
+# These were drawn at random once the rules were fixed, and their columns picked by name before any fit.
+FRESH_DENSITIES = [
+    Table("plm/Males", "wage", "nr"),
+    Table(
+        "modeldata/leaf_id_flavia", "skewed_polar clumpy_polar sparse_polar striated_polar convex_polar skinny_polar"
+    ),
+    Table("COUNT/rwm5yr", "age hhninc", "id"),
+    Table("plm/Parity", "ls lp il", "country"),
+    Table("carData/SLID", "education age"),
+    Table("wooldridge/airfare", "dist passen fare", "id"),
+    Table("ggplot2/seals", "delta_long delta_lat"),
+    Table("boot/aids", "y"),
+    Table("wooldridge/cps78_85", "exper lwage"),
+    Table("stevedata/PPGE", "govtspendgdp tradegdp", "country"),
+    Table("mediation/jobs", "depress1 age depress2"),
+    Table("wooldridge/k401k", "prate mrate totpart age"),
+    Table("survival/nwtco", "edrel age"),
+    Table("DAAG/cricketer", "year life"),
+    Table("mstate/prothr", "Tstart Tstop", "id"),
+    Table("DAAG/dengue", "Xmin Ymin"),
+    Table("causaldata/cps_mixtape", "re78"),
+]
+FRESH_RESPONSES = [
+    Table("AER/CASchools", "calworks lunch expenditure income english read"),
+    Table("stevedata/pwt_sample", "year hc labsh avh", "country"),
+    Table("Stat2Data/GrinnellHouses", "SquareFeet YearBuilt Bedrooms SalePrice"),
+    Table("mosaicData/BirthsSSA", "year day_of_year day_of_week births"),
+    Table("ggplot2/economics", "psavert uempmed unemploy", "index // 12"),
+    Table("datasets/randu", "x y z"),
+    Table("openintro/yrbss", "height age weight"),
+    Table("medicaldata/opt", "Age BMI BL.PD.avg BL.CAL.avg BL.GE V3.GE"),
+    Table("plm/Cigar", "price cpi ndi pimin sales", "state"),
+    Table("wooldridge/labsup", "weeks hours educ age labinc"),
+    Table("wooldridge/injury", "age prewage totmed durat"),
+    Table("geepack/respiratory", "age baseline visit outcome", "100 * center + id", classes=True),
+    Table("AER/HMDA", "pirat hirat lvrat chist deny", classes=True),
+    Table("causaldata/castle", "robbery assault burglary unemployrt homicide", "sid"),
+    Table("mlmRev/Exam", "standLRT schavg normexam", "school"),
+]

@@ -27,10 +27,14 @@ def matrix(columns: Sequence[Column]) -> np.ndarray:
 
 @dataclass
 class Places:
-    """The rows of a file, or with ``on_grid`` the axes of a grid. Either way ``x`` has an entry for each column."""
+    """The rows of a file, or with ``on_grid`` the axes of a grid. Either way ``x`` has an entry for each column.
+
+    ``averaged`` is whether a density there is the mean over each node's cell.
+    """
 
     x: list[Column]
     on_grid: bool
+    averaged: bool = False
 
     @property
     def axes(self) -> list[np.ndarray]:
@@ -67,22 +71,24 @@ def estimate(
     nodes = math.prod(axis if isinstance(axis, int) else axis[2] for axis in asked)
     if (needed := BYTES_A_CELL * nodes * (len(x) + 1)) > HOST.free_memory():
         raise ValueError(f"--grid has {nodes:,} nodes, needing {needed / 2**30:,.0f} GiB. Use fewer nodes, or --at.")
-    grid = on_axes(_request(on_axes, x, asked))
+    grid = _grid(on_axes, x, asked)
     axes = [Column(c.name, axis, kind) for c, axis, kind in zip(x, grid.axes, shown_kinds(model, x), strict=True)]
-    return Places(axes, on_grid=True), grid.values.reshape(nodes, -1).T
+    return Places(axes, True, grid.averaged), grid.values.reshape(nodes, -1).T
 
 
-def _request(on_axes: Callable[[Any], Grid], x: Sequence[Column], asked: Sequence[Axis]) -> list[Any]:
-    """Return the library's ``grid`` argument. An axis asked for by count spans what the library's own does."""
-    counted = [isinstance(axis, int) for axis in asked]
-    if all(counted) and all(column.kind == "number" for column in x):
-        return list(asked)
+def _grid(on_axes: Callable[..., Grid], x: Sequence[Column], asked: Sequence[Axis]) -> Grid:
+    """An axis asked for by count is the library's own, and if all are, a density may hold cell means."""
+    counts = [axis if isinstance(axis, int) else 2 for axis in asked]
+    counted, options = counts == list(asked), {"average": False} if on_axes.__name__ == "pdf_grid" else {}
+    if counted and all(column.kind == "number" for column in x):
+        return on_axes(counts)
     with warnings.catch_warnings(action="ignore"):
-        spans = on_axes(2).axes if any(counted) else ()
-    return [
-        _round_times(np.linspace(spans[k][0], spans[k][1], axis), x[k]) if isinstance(axis, int) else np.linspace(*axis)
-        for k, axis in enumerate(asked)
+        picked = on_axes(counts) if counted else on_axes(counts, **options)
+    axes = [
+        _round_times(own, column) if isinstance(axis, int) else np.linspace(*axis)
+        for own, column, axis in zip(picked.axes, x, asked, strict=True)
     ]
+    return on_axes(axes, average=True) if picked.averaged else on_axes(axes)
 
 
 def shown_kinds(model: Any, x: Sequence[Column]) -> list[Kind]:
@@ -102,7 +108,9 @@ def density_columns(
     unit = units.volume(shown_kinds(model, places.x))
     columns = [Column("density", unit * found[0])]
     if log:
-        columns.append(Column("log_density", math.log(unit) + places.evaluate(model.score_samples)[0]))
+        with np.errstate(divide="ignore"):
+            logs = np.log(found[0]) if places.averaged else places.evaluate(model.score_samples)[0]
+        columns.append(Column("log_density", math.log(unit) + logs))
     if cdf:
         columns.append(Column("cdf", places.evaluate(model.cdf)[0]))
     return columns

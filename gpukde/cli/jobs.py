@@ -80,7 +80,8 @@ def run(job: Job) -> None:
             from gpukde.cli.picture import save_picture
 
             draft = drafts.enter_context(writing.staged(job.plot))
-            save_picture(draft, job.command, model, x, y, places.axes if job.grid else None, extras)
+            shown = None if not job.grid else [*map(len, places.axes)] if places.averaged else places.axes
+            save_picture(draft, job.command, model, x, y, shown, extras)
         if job.out:
             writing.write_table(drafts.enter_context(writing.staged(job.out)), places.x, columns, places.on_grid)
     if not job.out:
@@ -172,7 +173,7 @@ def _summarise(
         "rows": f"{len(x[0].values):,} used" + (f", {left_out:,} left out for a missing value" if left_out else "")
     }
     if places.on_grid:
-        lines["grid"] = " x ".join(f"{len(axis):,}" for axis in places.axes)
+        lines["grid"] = " x ".join(f"{len(axis):,}" for axis in places.axes) + ", cell means" * places.averaged
     else:
         unknown = int(np.count_nonzero(~places.known))
         lines["at"] = f"{len(places.known):,} rows" + (

@@ -21,6 +21,8 @@ from gpukde.sums.chunked.sample import Chunked
 
 SMALL_RESULT_BYTES = 2**27
 MOST_AXES = 30
+# With the tails of the kernels, picked axes then hold 99% of the weight.
+MOST_CROPPED = 0.008
 
 
 class TableEstimator(BaseEstimator):
@@ -100,12 +102,17 @@ class TableEstimator(BaseEstimator):
         """Return a result in the library of ``like``, or of the training data."""
         return (self._library if like is None else Library.of(like)).export(self._sample.backend, result)
 
-    def _read_axes(
-        self, grid: Any, columns: int, margins: Any = 0.0, limits: Sequence[tuple[float, float]] | None = None
-    ) -> tuple[np.ndarray, ...]:
-        """Return a grid's axes, having checked that ``columns`` numbers a node fit in memory.
+    def _read_axes(self, grid: Any, columns: int, margins: Any = 0.0) -> tuple[np.ndarray, ...]:
+        """Return `_grid_axes` for a method under `by_slabs`."""
+        axes, _ = self._grid_axes(grid, columns, margins)
+        if size := batch_size(self._sample.backend, math.prod(map(len, axes)), len(axes) + columns):
+            raise NeedsSlabs(axes, size)
+        return axes
 
-        Axes asked for by count span the data and ``margins`` more, within ``limits``.
+    def _grid_axes(self, grid: Any, columns: int, margins: Any) -> tuple[tuple[np.ndarray, ...], bool]:
+        """Return a grid's axes and whether the library picked them, having checked that ``columns`` numbers a node fit.
+
+        Axes asked for by count span the data and ``margins`` more.
         """
         check_is_fitted(self)
         d, sample = self.n_features_in_, self._sample
@@ -122,20 +129,14 @@ class TableEstimator(BaseEstimator):
                 f"grid has {nodes:,} nodes, needing {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. "
                 "Use fewer nodes, or evaluate at chosen points."
             )
-        if counts:
-            axes = self._even_axes(counts, margins, limits)
-        if size := batch_size(sample.backend, nodes, d + columns):
-            raise NeedsSlabs(axes, size)
-        return axes
+        return (self._even_axes(counts, margins), True) if counts else (axes, False)
 
-    def _even_axes(
-        self, counts: Sequence[int], margins: Any, limits: Sequence[tuple[float, float]] | None
-    ) -> tuple[np.ndarray, ...]:
-        sample = self._sample
-        low, high = occupied_range(sample.plain.cloud.probe, sample.points.low, sample.points.high)
-        low, high = low - margins, high + margins
-        if limits is not None:
-            low, high = np.clip([low, high], *np.transpose(limits))
+    def _span(self, margins: Any) -> tuple[np.ndarray, np.ndarray]:
+        low, high = _held_range(self._sample)
+        return low - margins, high + margins
+
+    def _even_axes(self, counts: Sequence[int], margins: Any) -> tuple[np.ndarray, ...]:
+        low, high = self._span(margins)
         widening = np.where(low < high, 0, np.maximum(abs(low) * 1e-6, 0.5))
         return tuple(
             np.linspace(a, b, count) for a, b, count in zip(low - widening, high + widening, counts, strict=True)
@@ -145,6 +146,24 @@ class TableEstimator(BaseEstimator):
         """Return values of shape (nodes, ...) as a `Grid`."""
         names = self._names or [f"x{k}" for k in range(len(axes))]
         return Grid(axes, self._export(values.reshape(*map(len, axes), *values.shape[1:])), tuple(names))
+
+
+def _held_range(sample: Summable) -> tuple[np.ndarray, np.ndarray]:
+    """Return the columns' occupied ranges, stretched until the rows left outside weigh little."""
+    rows, xp, extent = sample.plain.points, sample.xp, (sample.points.low, sample.points.high)
+    low, high = occupied_range(sample.plain.cloud.probe, *extent)
+    if np.array_equal((low, high), extent):
+        return low, high
+    # How far each row lies outside, in units of the range.
+    beyond = xp.zeros(len(rows))
+    for k in np.flatnonzero((low > extent[0]) | (high < extent[1])).tolist():
+        x, a, b = rows.coordinates[:, k], float(low[k]), float(high[k])
+        beyond = xp.maximum(beyond, xp.maximum(a - x, x - b) / (b - a))
+    outside = xp.flatnonzero(beyond)
+    outside = outside[xp.argsort(-beyond[outside])]
+    kept = outside[xp.cumsum(xp.ones(len(outside)) * rows.amounts(0, outside)) > MOST_CROPPED * rows.total_weight]
+    ends = sample.backend.extent(rows.coordinates[kept]) if len(kept) else (low, high)
+    return np.minimum(low, ends[0]), np.maximum(high, ends[1])
 
 
 def weighted_sample(

@@ -62,9 +62,9 @@ class ConfinedEstimator(KernelEstimator):
                 self._domain.check_bandwidth(window.bandwidth)
         return windows
 
-    def _axes_within(self, grid: Any, columns: int, margins: Any = 0.0) -> tuple[np.ndarray, ...]:
-        """Return a grid's axes. Those asked for by count stop at the bounds, and cover each period once."""
+    def _span(self, margins: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Axes asked for by count stop at the bounds, and cover each period once."""
         if (domain := self._domain) is None:
-            return self._read_axes(grid, columns, margins)
-        limits = list(zip(domain.low, domain.high, strict=True))
-        return self._read_axes(grid, columns, np.where(domain.periodic, np.inf, margins), limits)
+            return super()._span(margins)
+        low, high = np.clip(super()._span(np.where(domain.periodic, np.inf, margins)), domain.low, domain.high)
+        return low, high

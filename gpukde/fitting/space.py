@@ -1,6 +1,6 @@
 """From an estimator's ``metric`` to the rows that it sums or searches over, and to their queries."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +14,8 @@ from gpukde.fitting.base import TableEstimator, weighted_sample
 from gpukde.inputs import Library, Table, read_table
 from gpukde.metrics import NAMED_EXPONENTS, is_norm, norm_exponent
 from gpukde.sums import Array, Queries, Sample
-from gpukde.sums.adaptive import batches
 from gpukde.sums.measured import Measured, Scores
+from gpukde.sums.search import batches
 
 CALL_NUMBERS = 2**23
 
@@ -139,13 +139,11 @@ class MetricEstimator(TableEstimator):
         dropped = np.empty(0, np.int64) if self._dropped is None else self._dropped[0]
         return np.delete(np.arange(len(self._sample) + len(dropped)), dropped)
 
-    def _read_axes(
-        self, grid: Any, columns: int, margins: Any = 0.0, limits: Sequence[tuple[float, float]] | None = None
-    ) -> tuple[np.ndarray, ...]:
+    def _grid_axes(self, grid: Any, columns: int, margins: Any) -> tuple[tuple[np.ndarray, ...], bool]:
         check_is_fitted(self)
         if self._fitted_metric in ("curves", "precomputed"):
             raise ValueError(f"predict_grid has no meaning under {_NAMES[self._fitted_metric]}. Use predict.")
-        return super()._read_axes(grid, columns, margins, limits)
+        return super()._grid_axes(grid, columns, margins)
 
     def _require_coordinates(self, feature: str) -> None:
         """Refuse, at ``fit``, what needs differences of rows and not only their distances."""

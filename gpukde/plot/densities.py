@@ -1,13 +1,17 @@
 """Densities and distribution functions."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.lines import Line2D
+from matplotlib.path import Path
+from matplotlib.ticker import StrMethodFormatter
 
 from gpukde.bandwidth import column_widths
 from gpukde.plot import drawing
@@ -15,6 +19,11 @@ from gpukde.plot.drawing import CURVE_NODES, MOST_DOTS
 from gpukde.plot.models import check_model, column_names, on_host, quietly, rows_of
 
 MOST_TICKS = 500
+VISIBLE_CELLS = 128
+# The colour scale is bent until the region with this mass has at least this shade. Lone cells need a stronger one.
+SHOWN_MASS, FAINTEST_SHADE, LONE_SHADE = 0.99, 0.1, 0.25
+# In shares of the view. A contour around anything thinner would cover it.
+THINNEST_OUTLINE = 0.018
 CONTOUR_COLOUR = "#d9480f"
 DASHES = ("solid", "dashed", "dotted", "dashdot")
 SHADES = LinearSegmentedColormap.from_list("density", ["white", *colormaps["Blues"](np.linspace(0.12, 1, 8))])
@@ -33,13 +42,14 @@ def density(
     """Draw a `KernelDensity`, `Histogram` or `NaiveDensity`.
 
     One column gives a curve over the data: a tick for each row, or a histogram of many. Two give a map, coloured by
-    the density's square root so that thin parts show, with the contours that hold each of ``masses``.
+    a root of the density so that thin parts show, with the contours that hold each of ``masses``.
     ``grid`` is as for ``pdf_grid``. ``style`` goes to Matplotlib's ``plot``, ``stairs`` or ``pcolormesh``.
     """
     check_model(model, "density", "pdf", "density")
     columns, ax = column_names(model, names), drawing.axes_or_current(ax)
     if hasattr(model, "edges_"):
         ax.stairs(model.density_, model.edges_, **{"linewidth": 1.5, **style})
+        _leave_out_tails(ax, model.edges_, model.density_)
     elif len(columns) == 1:
         _curve(model, ax, grid, data, style)
     else:
@@ -61,7 +71,7 @@ def cdf(
     check_model(model, "cdf", "cdf", "ECDF or KernelDensity", most_columns=1)
     [name], ax = column_names(model, names), drawing.axes_or_current(ax)
     if hasattr(model, "pdf_grid"):
-        x = model.pdf_grid(CURVE_NODES if grid is None else grid).axes[0]
+        x = model.pdf_grid(CURVE_NODES if grid is None else grid, average=False).axes[0]
     else:
         [x] = model._read_axes(CURVE_NODES if grid is None else grid, 1, _padding(model) if grid is None else 0.0)
         jumps = model._sample.cloud.probe.T
@@ -74,6 +84,14 @@ def cdf(
     ax.set_xmargin(0)
     drawing.label(ax, name, "share at or below")
     return ax
+
+
+def _leave_out_tails(ax: Axes, edges: np.ndarray, heights: np.ndarray) -> None:
+    """Far outliers would squeeze a histogram into one line."""
+    held = np.cumsum(heights * np.diff(edges))
+    first, last = np.searchsorted(held, np.array([1 - SHOWN_MASS, 1 + SHOWN_MASS]) / 2 * held[-1])
+    if (span := edges[last + 1] - edges[first]) < (edges[-1] - edges[0]) / 4:
+        ax.set_xlim(edges[first] - span / 20, edges[last + 1] + span / 20)
 
 
 def _padding(model: Any) -> float:
@@ -107,26 +125,66 @@ def _curve(model: Any, ax: Axes, grid: Any, data: bool, style: dict[str, Any]) -
 
 
 def _map(model: Any, ax: Axes, grid: Any, data: bool, masses: Sequence[float], style: dict[str, Any]) -> None:
-    masses = sorted(np.ravel(masses).tolist())
-    levels: list[float] = model.level(masses).tolist() if masses else []
-    found = model.pdf_grid(grid)
+    masses, found = sorted(np.ravel(masses).tolist()), model.pdf_grid(grid)
+    if any(not 0 <= mass <= 1 for mass in masses):
+        raise ValueError(f"masses must be numbers from 0 to 1, got {masses}.")
+    if grid is None and found.averaged:
+        # A cluster within one cell of so fine a grid could fall between the pixels.
+        found = model.pdf_grid(VISIBLE_CELLS, average=True)
     heights = on_host(model, found.values)
-    scale = {} if style.keys() & {"norm", "vmin", "vmax"} else {"norm": PowerNorm(0.5, 0, heights.max() or 1)}
+    *levels, faintest = _levels(found.axes, heights, [*masses, SHOWN_MASS])
+    if masses and grid is not None and not found.averaged:
+        levels = model.level(masses).tolist()
+    peak, shade = heights.max() or 1.0, LONE_SHADE if found.averaged else FAINTEST_SHADE
+    power = np.log(shade) / np.log(np.clip(faintest / peak, 1e-12, shade**2))
+    scale = {} if style.keys() & {"norm", "vmin", "vmax"} else {"norm": PowerNorm(power, 0, peak)}
     mesh = drawing.colour_map(ax, found.axes, heights, **{"cmap": SHADES, **scale, **style})
-    drawing.colour_bar(ax, mesh, "density", "neither")
+    bar = drawing.colour_bar(ax, mesh, "density", "neither")
+    if scale:
+        # Even steps of density would crowd at the dark end.
+        bar.set_ticks([float(f"{height:.0e}") for height in peak * np.linspace(0, 0.9, 6) ** (1 / power)])
+        bar.formatter = StrMethodFormatter("{x:g}")
     points = rows_of(model, found.axes, MOST_DOTS).x
     if data and len(model._sample) <= drawing.MOST_MAP_DOTS:
         drawing.dots(ax, points, 0.5, color="0.1")
     elif grid is None:
         # Many rows reach far into tails that are too thin to show.
-        seen = heights >= min([heights.max() / 1000, *(level / 30 for level in levels)])
-        ax.set(xlim=found.axes[0][seen.any(axis=1)][[0, -1]], ylim=found.axes[1][seen.any(axis=0)][[0, -1]])
-    entries = []
+        seen = heights >= faintest / 30
+        ax.set(xlim=_around(found.axes[0], seen.any(axis=1)), ylim=_around(found.axes[1], seen.any(axis=0)))
+    entries: list[tuple[Artist, str]] = []
     for k, (mass, level) in enumerate(zip(masses, levels, strict=True)):
         dashes: Any = DASHES[k % len(DASHES)]
-        if heights.min() < level < heights.max():
-            ax.contour(*found.axes, heights.T, [level], colors=CONTOUR_COLOUR, linewidths=1.2, linestyles=[dashes])
+        if min(heights.shape) > 1 and heights.min() < level < heights.max():
+            contour = ax.contour(
+                *found.axes, heights.T, [level], colors=CONTOUR_COLOUR, linewidths=1.2, linestyles=[dashes]
+            )
+            pieces = _wide_pieces(ax, contour.allsegs[0])
+            contour.set_paths([Path.make_compound_path(*map(Path, pieces))])
             key = Line2D([], [], color=CONTOUR_COLOUR, linewidth=1.2, linestyle=dashes)
-            entries.append((key, f"{drawing.percent(mass)} of the mass"))
+            entries += [(key, f"{drawing.percent(mass)} of the mass")] * bool(pieces)
     if entries:
         drawing.legend(ax, entries, points)
+
+
+def _around(axis: np.ndarray, seen: Any) -> np.ndarray:
+    first, last = np.flatnonzero(seen)[[0, -1]]
+    return axis[[max(first - 1, 0), min(last + 1, len(axis) - 1)]]
+
+
+def _levels(axes: Sequence[np.ndarray], heights: np.ndarray, masses: Sequence[float]) -> list[float]:
+    """Return the heights above which the grid holds these shares of its own mass."""
+    order = np.argsort(-heights.ravel())
+    across, up = (np.gradient(axis) if len(axis) > 1 else np.ones(1) for axis in axes)
+    held = np.cumsum((heights * np.outer(across, up)).ravel()[order])
+    return heights.ravel()[order[np.searchsorted(held, np.multiply(masses, held[-1]))]].tolist()
+
+
+def _wide_pieces(ax: Axes, pieces: list[np.ndarray]) -> list[np.ndarray]:
+    """Return a contour's pieces that leave their inside visible, if they hold most of its area."""
+    view, areas, wide = np.abs(np.diff([ax.get_xlim(), ax.get_ylim()])).ravel(), [], []
+    for piece in pieces:
+        x, y = ((piece - piece[0]) / view).T
+        areas.append(abs(x[:-1] @ y[1:] - x[1:] @ y[:-1]) / 2)
+        length, is_open = np.hypot(np.diff(x), np.diff(y)).sum(), (piece[0] != piece[-1]).any()
+        wide.append((length / 4 if is_open else 2 * areas[-1] / length) > THINNEST_OUTLINE)
+    return list(compress(pieces, wide)) if np.dot(areas, wide) >= sum(areas) / 2 else []

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import Collection, QuadMesh
+from matplotlib.colorbar import Colorbar
 from matplotlib.colors import LinearSegmentedColormap, to_rgb
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -60,9 +61,10 @@ def veil(ax: Axes, axes: Sequence[np.ndarray], remoteness: np.ndarray | None) ->
         colour_map(ax, axes, shades, zorder=2.1)
 
 
-def colour_bar(ax: Axes, mesh: Collection, name: str, extend: Literal["neither", "min", "max", "both"]) -> None:
+def colour_bar(ax: Axes, mesh: Collection, name: str, extend: Literal["neither", "min", "max", "both"]) -> Colorbar:
     bar = ax.figure.colorbar(mesh, ax=ax, extend=extend, fraction=0.05, pad=0.03, aspect=28)
     bar.set_label(name, **PLAIN)
+    return bar
 
 
 def within(points: np.ndarray, ranges: Sequence[np.ndarray]) -> np.ndarray:

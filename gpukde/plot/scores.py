@@ -1,5 +1,6 @@
 """The curve from which a bandwidth, or a number of neighbours, was chosen."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,11 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from gpukde.bandwidth import log_determinant
+from gpukde.bandwidth import log_determinant, scale_bandwidth
+from gpukde.metrics import norm_exponent
 from gpukde.plot import drawing
 from gpukde.plot.models import check_model
+from gpukde.selection import Selection
 
 CRITERIA = {"lscv": "least-squares CV score", "mlcv": "leave-one-out log likelihood"}
 CHOICE_COLOUR = "#d9480f"
@@ -23,6 +26,8 @@ def selection(model: Any, ax: Axes | None = None, **style: Any) -> Axes:
     """
     check_model(model, "selection", "fit", "estimator", most_columns=getattr(model, "n_features_in_", 1))
     record = getattr(model, "selection_", None)
+    if record is not None and record.criterion is None and hasattr(model, "pdf_grid"):
+        record = _scored_around(model, record)
     if record is None or not np.isfinite(record.scores).any():
         source = "was given" if record is None else f"came from {record.method!r}"
         raise ValueError(
@@ -60,6 +65,14 @@ def selection(model: Any, ax: Axes | None = None, **style: Any) -> Axes:
     drawing.label(ax, name, CRITERIA.get(record.criterion, "leave-one-out loss"))
     drawing.legend(ax, entries)
     return ax
+
+
+def _scored_around(model: Any, record: Selection) -> Selection:
+    """A density's rule or plug-in tried no other bandwidth, so cross-validate some to set beside it."""
+    criterion = "lscv" if model.n_features_in_ == 1 or norm_exponent(model.metric) == 2 else "mlcv"
+    candidates = np.array([scale_bandwidth(record.bandwidth, 2 ** (k / 3)) for k in range(-6, 5)])
+    scores = model.cv_scores(candidates, criterion)
+    return replace(record, candidates=candidates, scores=scores, criterion=criterion, scanned=None)
 
 
 def _size(bandwidth: Any) -> float:

@@ -25,7 +25,7 @@ class Ties(NamedTuple):
     """A column has ``levels`` distinct values, usually ``spacing`` apart.
 
     ``step`` is the usual gap between repeated values if those hold half the rows, and else zero. ``masses`` are the
-    ranges (low, high) of values that are far commoner than those beside them, as zero often is.
+    ranges (low, high) of values that are far commoner than the many others, as zero often is.
     """
 
     levels: int
@@ -53,7 +53,7 @@ def read_ties(sample: Sample, x: Array) -> Ties:
     repeated = xp.flatnonzero(counts > 2)
     lows, highs, rows = (to_host(array) for array in (x[edges[repeated]], x[edges[repeated + 1] - 1], counts[repeated]))
     fourth = np.sort(np.r_[2, 2, 2, 2, rows])[-4]
-    massed = (rows > max(math.sqrt(n), 3 * fourth)) & (len(counts) > LEAST_HEAPS)
+    massed = (rows > max(math.sqrt(n), 3 * fourth)) & (len(counts) > max(LEAST_HEAPS, math.sqrt(n)))
     masses, rest = list(zip(lows[massed].tolist(), highs[massed].tolist(), strict=True)), n - rows[massed].sum()
     values, rows = lows[~massed], rows[~massed]
     spacing = float(np.median(probe(gaps[cuts])))

@@ -95,19 +95,23 @@ class Distribution(NamedTuple):
         """Return draws from a Sobol sequence, whose averages settle far sooner than those of independent ones."""
         from scipy.stats.qmc import Sobol
 
-        d, p, profile = len(self.window.bandwidth), self.window.p, self.window.profile
-        shares = Sobol(d + 2, seed=0).random_base2(log2_count) + 2.0**-31
+        shares = Sobol(len(self.window.bandwidth) + 2, seed=0).random_base2(log2_count) + 2.0**-31
         rows = self._rows(shares[:, 0], self.sample.xp.argsort(self.sample.points.coordinates[:, 0]))
+        return self.draws(rows, self.offsets(shares[:, 1:]))
+
+    def offsets(self, shares: np.ndarray) -> np.ndarray:
+        """Return the kernel's (m, d) offsets, in bandwidths, for (m, d + 1) evenly spread numbers between 0 and 1."""
+        d, p, profile = len(self.window.bandwidth), self.window.p, self.window.profile
         if self.window.is_normal:
-            return self.draws(rows, ndtri(shares[:, 1:-1]))
-        directions = ndtri(shares[:, 2:]) if p == 2 else 2 * shares[:, 2:] - 1
+            return ndtri(shares[:, :-1])
+        directions = ndtri(shares[:, 1:]) if p == 2 else 2 * shares[:, 1:] - 1
         if p not in (2, math.inf):
             directions = np.sign(directions) * gammaincinv(1 / p, abs(directions)) ** (1 / p)
         if isinstance(profile, Power):
-            radii = betaincinv(d / profile.inner, profile.outer + 1, shares[:, 1]) ** (1 / profile.inner)
+            radii = betaincinv(d / profile.inner, profile.outer + 1, shares[:, 0]) ** (1 / profile.inner)
         else:
-            radii = np.sqrt(2 * gammaincinv(d / 2, shares[:, 1]))
-        return self.draws(rows, _at_radii(directions, radii, p))
+            radii = np.sqrt(2 * gammaincinv(d / 2, shares[:, 0]))
+        return _at_radii(directions, radii, p)
 
     def _rows(self, shares: np.ndarray, order: Array | None) -> Array:
         """Return the row at each share of the total weight, counting the rows in this order."""
@@ -136,7 +140,7 @@ class Distribution(NamedTuple):
         xp, domain, h, kernel = self.sample.xp, self.domain, self.window.bandwidth, self.window.profile
         assert not isinstance(kernel, Table)
         closed = [] if domain is None else np.flatnonzero(np.isfinite(domain.low)).tolist()
-        sample = self._with_images(rtol / 16 / len(h))
+        sample = self.with_images(rtol / 16 / len(h))
         tolerance = max(rtol / 2 ** len(closed) * self.sample.total_weight / sample.total_weight, TIGHTEST_TOLERANCE)
         on_line = line_cumulative(sample, kernel, float(h[0]), tolerance) if len(h) == 1 else None
 
@@ -159,13 +163,17 @@ class Distribution(NamedTuple):
 
         return cdf
 
-    def _with_images(self, tolerance: float) -> Sample:
-        """Return the rows, and those of their images that put more than ``tolerance`` of their mass in the domain."""
+    def with_images(self, tolerance: float, high: np.ndarray | None = None) -> Sample:
+        """Return the rows, and those of their images that put more than ``tolerance`` of their mass in the domain.
+
+        ``high`` moves the domain's upper corner, into later periods.
+        """
         sample, domain, xp, points = self.sample, self.domain, self.sample.xp, self.sample.points
         if domain is None:
             return sample
-        reach = self._reach(tolerance)
-        mirrors = Mirrors(xp, domain, self.window, domain.low, domain.high, np.full(len(domain.low), reach))
+        reach, high = self._reach(tolerance), domain.high if high is None else high
+        further = (np.where(domain.periodic, high, 0) - np.where(domain.periodic, domain.high, 0)).clip(0)
+        mirrors = Mirrors(xp, domain, self.window, domain.low, high, reach + further / self.window.bandwidth)
         images = list(mirrors.of(points.coordinates, xp.full(len(points), reach**2)))
         coordinates = xp.concatenate([points.coordinates, *(part.coordinates for part in images)])
         if points.weights is None:

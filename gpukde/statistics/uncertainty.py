@@ -8,13 +8,15 @@ import numpy as np
 from scipy.special import ndtri
 
 from gpukde.backends.values import Points
-from gpukde.bandwidth import scale_bandwidth
+from gpukde.bandwidth import column_widths, resized, scale_bandwidth
+from gpukde.kernels import Table, equivalent_width
 from gpukde.progress import progress
 from gpukde.selection.criteria import others_weight
+from gpukde.selection.summary import Summary
 from gpukde.statistics.local_fit import LocalFit, LocalMean
 from gpukde.statistics.places import AtPoints, Places
 from gpukde.sums import Array, Queries, Sample, Summable
-from gpukde.sums.adaptive import with_radii
+from gpukde.sums.adaptive import NearestWindow, with_radii
 from gpukde.sums.summable import weighted_totals
 
 BIAS_KEPT = 0.15
@@ -22,6 +24,9 @@ BIAS_KEPT = 0.15
 
 POOLED_ROWS = 2
 """A band's noise is pooled over about this many times the rows in the fit's window."""
+
+WIDEST = 0.4
+"""A band starts from a window of at most this share of the rows' typical distance from their centre."""
 
 LEAST_REPLICATES = 500
 TAIL_REPLICATES = 20
@@ -91,7 +96,8 @@ def confidence_band(
     xp, window = fit.sample.xp, fit.window
     places = AtPoints(with_radii(fit.sample, queries, window)[1])
     dimension = min(len(window.bandwidth), 4)
-    narrow = _scaled(fit, BIAS_KEPT ** (2 / (4 + dimension)))
+    local = _localised(fit)
+    narrow = _scaled(local, BIAS_KEPT ** (2 / (4 + dimension)))
     estimates = fit.estimates(places)
     weights = fit.sample.points.weights
     unit = _reweighted(fit.sample, None if weights is None else xp.maximum(weights * weights, 1e-300), None)
@@ -100,15 +106,34 @@ def confidence_band(
     normal = xp.full((fit.columns, 1), float(ndtri(0.5 + level / 2)))
     if rng is not None and len(queries):
         normal = xp.maximum(normal, _critical_values(narrow, noise, places, errors, level, rng)[:, None])
-    wide = _scaled(LocalMean(fit.sample, window, fit.rtol, fit.columns), POOLED_ROWS ** (1 / dimension))
+    wide = _scaled(LocalMean(fit.sample, local.window, fit.rtol, fit.columns), POOLED_ROWS ** (1 / dimension))
     deviations, freedom = _pooled_noise(wide, noise, unit, places)
     half = _student(xp, normal, freedom) * found[-1] * deviations
-    lower, upper = xp.minimum(centres - half, estimates), xp.maximum(centres + half, estimates)
+    # In a gap the narrow fit echoes the nearest rows, and is no surer than the fit.
+    margin = half * (LEAST_FREEDOM / freedom)
+    lower, upper = xp.minimum(centres - half, estimates - margin), xp.maximum(centres + half, estimates + margin)
     if window.profile.compact:
         # The narrow window can be empty where the fit's is not. The data then set no limit.
         unknown = xp.isnan(centres) & ~xp.isnan(estimates)
         lower, upper = xp.where(unknown, -math.inf, lower), xp.where(unknown, math.inf, upper)
     return lower, upper
+
+
+def _localised(fit: LocalFit) -> LocalFit:
+    """Return the fit with no column smoothed away. Narrowing such a window would leave both its bias and its noise."""
+    window = fit.window
+    if isinstance(window, NearestWindow):
+        return fit
+    assert not isinstance(window.profile, Table)
+    d, widths = len(window.bandwidth), column_widths(window.bandwidth)
+    try:
+        distances = getattr(fit.sample, "distance_range", None)
+    except ValueError:  # All rows are alike.
+        return fit
+    radii = Summary(fit.sample.plain).deviations * math.sqrt(d) if distances is None else distances[1] / math.sqrt(2)
+    limits = radii * (WIDEST * equivalent_width(window.profile, d, window.p))
+    bandwidth = resized(window.bandwidth, np.where(limits > 0, np.minimum(widths, limits), widths))
+    return replace(fit, window=replace(window, bandwidth=bandwidth))
 
 
 def _scaled(fit: LocalFit, factor: float) -> LocalFit:

@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backends.protocol import Backend, Neighbours
+from gpukde.backends.protocol import Neighbours
 from gpukde.backends.values import TOTAL, Array, Queries, Sums, Term
 from gpukde.bandwidth import Window
-from gpukde.progress import progress
 from gpukde.sums.measured import Measured
 from gpukde.sums.sample import Sample
+from gpukde.sums.search import batches, distinct_queries, search, tie_ends, tie_limits
 from gpukde.sums.summable import Score, Summable
-
-BATCH_NEIGHBOURS = 2**24
-REPEAT_PROBE = 1024
-JUST_PAST = 1 + 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,45 +96,6 @@ def radii_scan(
             yield index, inner, queries
 
 
-def batches(m: int, numbers_each: int) -> Iterator[slice]:
-    """Yield spans of m queries, short enough for each query to hold this many numbers."""
-    step = max(1, BATCH_NEIGHBOURS // numbers_each)
-    with progress(-(-m // step), "nearest neighbours") as advance:
-        for start in range(0, m, step):
-            yield slice(start, start + step)
-            advance()
-
-
-def search(sample: Sample | Measured, queries: Queries, k: int, p: float) -> Neighbours:
-    """Return k neighbours for each query, of which there are enough. Refuse distances that float64 cannot rank."""
-    width, power = float((sample.points.high / 2 - sample.points.low / 2).max()), p if p < math.inf else 1
-    if isinstance(sample, Sample) and width and power * math.log10(width) < -220:
-        raise ValueError(f"X spans only {2 * width:.1e}, so distances under this metric underflow. Rescale X.")
-    found = sample.nearest(queries, k, p)
-    if len(queries) and float(found.distances[:, -1].max()) == math.inf:
-        raise ValueError("Some rows of X are so far apart that distances under this metric overflow. Rescale X.")
-    return found
-
-
-def distinct_queries(backend: Backend, queries: Queries) -> tuple[Queries, Any]:
-    """Return the queries without repeats, if a probe finds many, and the index that restores them.
-
-    Queries repeat where data are rounded, which is also where each has a great many ties to go through.
-    """
-    xp, (m, d) = backend.xp, queries.coordinates.shape
-    if m <= REPEAT_PROBE or queries.exclude is not None or d > REPEAT_PROBE:
-        return queries, slice(None)
-    direction = xp.asarray(np.random.default_rng(0).normal(size=d))
-    probe = queries.coordinates[xp.arange(REPEAT_PROBE) * (m // REPEAT_PROBE)] @ direction
-    if len(np.unique(backend.to_host(probe))) < 0.99 * REPEAT_PROBE:
-        _, first, copies = xp.unique(queries.coordinates @ direction, return_index=True, return_inverse=True)
-        # Rows that differ may share a projection. They stand for themselves.
-        others = xp.flatnonzero((queries.coordinates[first[copies]] != queries.coordinates).any(axis=1))
-        copies[others] = len(first) + xp.arange(len(others))
-        return queries.take(xp.concatenate([first, others])), copies
-    return queries, slice(None)
-
-
 def midway_radii(sample: Sample | Measured, queries: Queries, ks: Sequence[int], p: float) -> Array:
     """Return (len(ks), m) radii, each midway between the k-th distance and the next larger one.
 
@@ -150,23 +107,16 @@ def midway_radii(sample: Sample | Measured, queries: Queries, ks: Sequence[int],
     for span in batches(len(queries) if count else 0, 4 * count + 1):
         block = queries.take(span)
         distances = search(sample, block, count, p).distances
+        limits = tie_limits(sample, block, distances)
         # The next larger distance for the ks whose ties run to the end of the list.
         beyond = xp.full(len(block), math.inf)
-        if count < available and len(tied := xp.flatnonzero(distances[:, -1] == distances[:, -2])):
-            after = Neighbours(distances[tied, -1], xp.full(len(tied), len(sample), dtype=np.int64))
+        if count < available and len(tied := xp.flatnonzero(distances[:, -1] <= limits[:, -2])):
+            after = Neighbours(limits[tied, -1], xp.full(len(tied), len(sample), dtype=np.int64))
             beyond[tied] = sample.nearest(block.take(tied), 1, p, after).distances[:, 0]
         listed = xp.concatenate([distances, beyond[:, None]], axis=1)
         columns = xp.asarray([min(k, count) - 1 for k in ks])
-        kth, larger = distances[:, columns], xp.take_along_axis(listed, tie_ends(xp, distances, columns), axis=1)
+        kth = distances[:, columns]
+        larger = xp.take_along_axis(listed, tie_ends(xp, distances, limits, columns), axis=1)
         midway = xp.maximum(kth / 2 + larger / 2, xp.nextafter(kth, math.inf))
-        radii[:, span] = xp.where(larger < math.inf, midway, xp.where(kth > 0, kth * JUST_PAST, 1.0)).T
+        radii[:, span] = xp.where(larger < math.inf, midway, xp.where(kth > 0, limits[:, columns], 1.0)).T
     return radii
-
-
-def tie_ends(xp: Any, distances: Array, columns: Array) -> Array:
-    """Return for each of these columns of the sorted (m, K) distances how many in its row are no larger."""
-    m, count = distances.shape
-    last = xp.ones((m, count), dtype=bool)
-    last[:, :-1] = distances[:, 1:] != distances[:, :-1]
-    ends, starts = xp.flatnonzero(last), xp.arange(m)[:, None] * count
-    return ends[xp.searchsorted(ends, starts + columns)] - starts + 1

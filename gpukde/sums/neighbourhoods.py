@@ -5,7 +5,6 @@ its end may go on for thousands of rows, so they are summed under a rectangular 
 """
 
 import functools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -16,10 +15,10 @@ import numpy as np
 from gpukde.backends.values import Array, Queries, Term
 from gpukde.bandwidth import Window
 from gpukde.kernels import KERNELS
-from gpukde.sums.adaptive import batches, distinct_queries, search, tie_ends
 from gpukde.sums.measured import Measured
 from gpukde.sums.quantiles import TIE, in_order, kernel_quantiles
 from gpukde.sums.sample import Sample
+from gpukde.sums.search import batches, distinct_queries, search, tie_ends, tie_limits
 from gpukde.sums.summable import Summable
 
 EXACT = 1e-12
@@ -58,16 +57,18 @@ class Summary(ABC):
         count, first_search = min(wanted, available), wanted == ks[-1] + 1
         distances, rows = search(self.sample, queries, count, self.p)
         if len(ks) == 1 and first_search and count < available:
-            results, unfinished = self._listed(rows[:, :-1], None), distances[:, -2:-1] == distances[:, -1:]
+            limits = tie_limits(self.sample, queries, distances[:, -2:])
+            results, unfinished = self._listed(rows[:, :-1], None), distances[:, -1:] <= limits[:, :1]
         else:
-            ends = tie_ends(xp, distances, xp.asarray(ks - 1))
+            limits = tie_limits(self.sample, queries, distances)
+            ends = tie_ends(xp, distances, limits, xp.asarray(ks - 1))
             results, unfinished = self._listed(rows, ends), ends == count
         if count == available or not len(tied := xp.flatnonzero(unfinished[:, -1])):
             return results
         if first_search and len(self.window.bandwidth) > FEW_DIMENSIONS:
             results[:, tied] = self._searched(queries.take(tied), ks, count + FURTHER)
         else:
-            radii = xp.maximum(xp.nextafter(distances[tied, -1], math.inf), LEAST_RADIUS)
+            radii = xp.maximum(limits[tied, -1], LEAST_RADIUS)
             whole = self._within(replace(queries.take(tied), radii=radii))
             results[:, tied] = xp.where(unfinished[tied], whole[..., None], results[:, tied])
         return results

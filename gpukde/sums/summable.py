@@ -77,6 +77,10 @@ class Summable(ABC):
         rows = self.plain.points
         return weighted_totals(numbers(self.xp, rows), rows) / self.total_weight
 
+    def total_of(self, task: Callable[["Sample"], Array]) -> Array:
+        """Return the sum of ``task`` over parts of the rows that fit in memory, without their images."""
+        return task(self.plain)
+
     def own_queries(self, leave_out: bool) -> Queries:
         """Return the points as queries, each leaving its own row out if asked."""
         return Queries(self.points.coordinates, self.xp.arange(len(self)) if leave_out else None)

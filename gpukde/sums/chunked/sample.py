@@ -107,6 +107,9 @@ class Chunked(Summable):
         middle = self.plain.points.low / 2 + self.plain.points.high / 2
         return self.source.total(tasks.added, tasks.row_totals, numbers, middle) / self.total_weight
 
+    def total_of(self, task: Callable[[Sample], Array]) -> Array:
+        return self.source.total(tasks.added, tasks.total_of, task)
+
     def sums(self, queries: Queries, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> Sums:
         return self.passes.sums(queries, _request(window, rtol, terms))
 

@@ -126,6 +126,10 @@ def row_totals(
     return weighted_totals(numbers(xp, points), points)
 
 
+def total_of(chunk: Chunk, task: Callable[[Sample], Array]) -> Array | float:
+    return 0.0 if chunk.sample is None else chunk.reading.summable(chunk.sample).total_of(task)
+
+
 def own_total(chunk: Chunk, request: Request) -> float:
     assert chunk.reading.domain is not None
     if chunk.sample is None:

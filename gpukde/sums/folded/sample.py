@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -63,6 +63,9 @@ class Folded(Summable):
 
     def like(self, sample: Sample) -> "Folded":
         return Folded(sample, self.domain)
+
+    def total_of(self, task: Callable[[Sample], Array]) -> Array:
+        return task(self.inner)
 
     def sums(self, queries: Queries, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> Sums:
         [(_, sums)] = self.scan(queries, [window], rtol, terms)
