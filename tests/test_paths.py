@@ -78,6 +78,17 @@ def test_one_spread_serves_a_scan(backend, take_path, paths, rng):
 
 
 @on_real_backends
+def test_a_tight_spread_serves_a_looser_request_with_no_careful_pass(backend, paths, rng):
+    X = rng.uniform(size=(50_000, 2))
+    model = KernelDensity(0.05, rtol=1e-10, backend=backend).fit(X)
+    model.pdf(X)
+    for rtol in (1e-10, 1e-3):
+        model._sample.sums(model._sample.own_queries(leave_out=True), model._window, rtol)
+
+    assert set(paths()) <= {"lattice", "spread"}
+
+
+@on_real_backends
 def test_a_grids_far_corners_need_no_careful_pass(backend, paths, rng):
     X = rng.normal(size=(50_000, 2)) @ [[1, 0.9], [0, 0.44]]
     grid = KernelDensity(0.1, backend=backend).fit(X).pdf_grid(256)

@@ -13,6 +13,7 @@ from gpukde import KernelClassifier, KernelDensity, KernelRegression
 LEAST_INSIDE = 0.82
 LEAST_GAIN, LEAST_MEAN_GAIN = -0.2, 0.3
 LEAST_LEAD = -0.07
+MOST_SECONDS = 5
 
 
 def held_out_score(model, old, new):
@@ -81,7 +82,25 @@ def response_rows(title, listed, backend):
     )
 
 
+def small_table_rows(backend, n=5000):
+    """Run with ``OMP_NUM_THREADS=1`` for the time on one core."""
+    rng = np.random.default_rng(0)
+    for d in (3, 6, 10):
+        X = rng.lognormal(0, 0.5, (n, d)) + rng.integers(0, 3, (n, 1))
+        y = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] / 4 + rng.normal(0, 0.3, n)
+        models = {
+            "density": (KernelDensity(backend=backend), None),
+            "regression": (KernelRegression(backend=backend), y),
+            "degree=1": (KernelRegression(degree=1, backend=backend), y),
+            "classes": (KernelClassifier(backend=backend), np.digitize(y, np.quantile(y, [0.3, 0.7]))),
+        }
+        seconds = {name: fitted(model, X, target)[1] for name, (model, target) in models.items()}
+        note, worst = ", ".join(f"{name} {took:.1f} s" for name, took in seconds.items()), max(seconds.values())
+        yield Row(f"Default fits of {n:,} × {d}, within {MOST_SECONDS} s", worst, note=note, met=worst <= MOST_SECONDS)
+
+
 def rows(backend):
+    yield from small_table_rows(backend)
     yield from density_rows("that shaped the rules", tables.DENSITIES, backend)
     yield from response_rows("that shaped the rules", tables.RESPONSES, backend)
     yield from density_rows("drawn afterwards", tables.FRESH_DENSITIES, backend)
