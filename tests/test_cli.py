@@ -58,6 +58,14 @@ def wells(run, rng):
     return X, y, weights
 
 
+def test_a_coarse_density_grid_keeps_its_mass(run, wells):
+    done = run("density wells.csv -x east --bandwidth 0.001 --grid 20")
+    nodes, heights = done.numbers("east", "density").T
+
+    assert "cell means" in done.err
+    assert_allclose(heights.sum() * (nodes[1] - nodes[0]), 1, rtol=1e-4)
+
+
 def test_density_on_a_grid_matches_the_formula(run, wells, backend):
     X, _, weights = wells
     options = "--bandwidth 1,2 --kernel biweight --metric manhattan --weights w --grid=-1..1:3,4"

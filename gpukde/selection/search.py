@@ -36,7 +36,7 @@ class Search:
 
     def __init__(self, name: str, criterion: Criterion, space: Space, rows: float, polish: bool = True) -> None:
         self.name, self.criterion, self.space, self.rows = name, criterion, space, rows
-        self.sign, self.precision = -1 if name == "mlcv" else 1, 0.02 if polish and rows <= POLISHED_ROWS else 0.1
+        self.sign, self.precision = -1 if name == "mlcv" else 1, 0.01 if polish and rows <= POLISHED_ROWS else 0.1
         self.tried: dict[bytes, float] = {}
         self.line: set[bytes] = set()
 
