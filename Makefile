@@ -7,13 +7,20 @@ GPU := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 TOOLKIT := $(or $(GPU),nvrtc)
 comma := ,
 
-.PHONY: demo test lint bench
+TIME ?= 60
+BACKEND ?= $(if $(GPU),cuda,numpy)
+SEED ?= 0
+
+.PHONY: demo test fuzz lint bench
 
 demo: .venv/with-cli
 	$(BIN)/gpukde demo
 
 test: .venv/with-dev
 	$(BIN)/python -m pytest -n 2
+
+fuzz: .venv/with-dev
+	$(BIN)/python -m tests.fuzz --backend $(BACKEND) --seconds $(TIME) --first $(SEED)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

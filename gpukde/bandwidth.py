@@ -1,8 +1,9 @@
 """Bandwidths, and the window that a kernel, a norm and a bandwidth make together."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,16 +88,25 @@ def _correlation(matrix: np.ndarray) -> np.ndarray:
     return matrix / widths / widths[:, None]
 
 
+class Magnitudes(NamedTuple):
+    """The ``least`` value that must keep its digits, and a ``usual`` small one, as shares of the largest."""
+
+    least: float = 1.0
+    usual: float = 1.0
+
+
 @dataclass(frozen=True, eq=False)
 class Window:
     """The weight ``profile(‖(x − q) / bandwidth‖_p)`` of a point x at a query q.
 
     ``bandwidth`` has shape (d,), or (d, d) for a covariance matrix. Backends see the first form only.
+    The smaller the ``magnitudes``, the farther its tails are followed.
     """
 
     profile: Profile
     bandwidth: np.ndarray
     p: float = 2.0
+    magnitudes: Magnitudes = field(default=Magnitudes(), kw_only=True)
 
     def __post_init__(self) -> None:
         if self.bandwidth.ndim == 2 and np.count_nonzero(self.bandwidth) == len(self.bandwidth):
@@ -117,7 +127,8 @@ class Window:
 
     def with_part(self, part: Scaled) -> "Window":
         """Return the window of a function derived from this one's kernel, such as its square."""
-        return replace(self, profile=part.profile, bandwidth=scale_bandwidth(self.bandwidth, part.width))
+        bandwidth = scale_bandwidth(self.bandwidth, part.width)
+        return replace(self, profile=part.profile, bandwidth=bandwidth, magnitudes=Magnitudes())
 
     def stretch_from(self, other: "Window") -> float | None:
         """Return how many times wider this window is than ``other``, or None if they differ in shape."""

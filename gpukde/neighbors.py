@@ -126,9 +126,7 @@ class KNeighborsRegressor(MultiOutputMixin, R2Mixin, _NeighborsEstimator):
         check_same_rows("y", len(responses.array), n)
         # A power of two scales exactly, so that a quantile, or one neighbour's mean, is one of the y.
         self._scale = math.ldexp(1.0, min(math.frexp(max(-responses.low.min(), responses.high.max()))[1], 1023))
-        self._responses = Responses.spanning(y, responses.low, responses.high, responses.flat)._replace(
-            centre=np.zeros_like(responses.low), scale=np.full_like(responses.low, self._scale)
-        )
+        self._responses = Responses.exact(y, np.full_like(responses.low, self._scale), responses.flat)
         self._shape = () if responses.flat else responses.low.shape
         self._shape += () if self._levels is None else self._levels.shape
         values = backend.xp.ascontiguousarray(responses.array.T / self._scale)

@@ -46,9 +46,7 @@ def read_exact_response(y: Any, n: int, backend: Backend, levels: np.ndarray, ow
         column_or_1d(np.broadcast_to(0.0, table.array.shape), warn=True)
     check_same_rows("y", len(table.array), n)
     scale = math.ldexp(1.0, min(math.frexp(max(-table.low[0], table.high[0]))[1], 1023))
-    named = Responses.spanning(y, table.low, table.high, levels.ndim == 0)
-    responses = named._replace(centre=np.zeros(levels.size), scale=np.full(levels.size, scale))
-    return responses, (table.array / scale).reshape(1, n)
+    return Responses.exact(y, np.full(levels.size, scale), levels.ndim == 0), (table.array / scale).reshape(1, n)
 
 
 def pinball_d2(y: Any, predicted: Any, levels: Sequence[float], sample_weight: Any) -> float:

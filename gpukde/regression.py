@@ -33,7 +33,8 @@ from gpukde.sums.chunked.sample import Chunked
 class KernelRegression(MultiOutputMixin, R2Mixin, ConfinedEstimator, SupervisedEstimator):
     """An estimate of E(Y | X = x): the mean, or the plane, fitted with weights ``w_i K(‖x − X_i‖ / h)``.
 
-    The other parameters are those of `KernelDensity`. ``rtol`` bounds a local mean's error over the range of y.
+    The other parameters are those of `KernelDensity`. ``rtol`` bounds a local mean's error over the size of
+    the responses in its own window.
 
     Parameters
     ----------
@@ -164,7 +165,7 @@ class KernelRegression(MultiOutputMixin, R2Mixin, ConfinedEstimator, SupervisedE
 
     @property
     def _fit(self) -> LocalFit:
-        window = self._window
+        window = replace(self._window, magnitudes=self._responses.magnitudes)
         return (LocalPlane if self._linear else LocalMean)(self._sample, window, self._rtol, len(self._responses.scale))
 
     def _whole_fit(self, feature: str) -> LocalFit:

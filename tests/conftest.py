@@ -45,24 +45,24 @@ def engine(backend):
     return gpukde.backends.get_backend(backend)
 
 
-@pytest.fixture
-def take_path(engine, monkeypatch):
-    """Return a function that makes small inputs go the way of large ones.
+def force_path(monkeypatch, engine, path):
+    """Make small inputs go the way of large ones.
 
     "tiles" orders and skips, "flat" meets all pairs, and "linear" takes the lattice or intervals where they apply.
     """
-    usual = engine.costs
+    usual = type(engine).costs
     costs = {
         "tiles": replace(usual, call=0, ordered_point=0, lattice_point=1),
         "flat": replace(usual, call=1),
         "linear": replace(usual, call=0, pair=usual.pair * 300, ordered_point=usual.ordered_point * 10),
     }
+    monkeypatch.setattr(gpukde.sums.sample, "DIRECT_PAIRS", 0)
+    monkeypatch.setattr(engine, "costs", costs[path])
 
-    def take(path):
-        monkeypatch.setattr(gpukde.sums.sample, "DIRECT_PAIRS", 0)
-        monkeypatch.setattr(engine, "costs", costs[path])
 
-    return take
+@pytest.fixture
+def take_path(engine, monkeypatch):
+    return functools.partial(force_path, monkeypatch, engine)
 
 
 @pytest.fixture

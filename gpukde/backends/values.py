@@ -113,7 +113,12 @@ class Request:
     @property
     def skip_share(self) -> float:
         """The share of the total that skipped points may hold. Moments weigh far points more."""
-        return self.rtol / 8 / 6**self.order
+        return self.rtol / 8 / 6**self.order * self.window.magnitudes.least
+
+    @property
+    def keeps_digits(self) -> bool:
+        """Whether sums of values are to be right beside the sums of their own magnitudes."""
+        return self.window.magnitudes.least < 1 and any(term.value for term in self.terms)
 
 
 @dataclass(eq=False)
@@ -168,7 +173,8 @@ class Sums:
         size = self.total
         if log_floor is not None:
             size = xp.maximum(size, xp.exp(xp.clip(log_floor - self.log_scale, -745, 700)))
-        return xp.flatnonzero(~(self.error <= ACCEPTED_SHARE * rtol * size))
+        # An infinite total would excuse any error. The other terms are no larger, so they overflow with it.
+        return xp.flatnonzero(~((self.error <= ACCEPTED_SHARE * rtol * size) & (self.total < math.inf)))
 
     def settled(self, xp: Any, rtol: float, queries: Queries, redo: Callable[[Queries], "Sums"]) -> "Sums":
         """Return this fast pass, with the queries that miss the tolerance redone."""

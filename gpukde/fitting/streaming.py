@@ -12,7 +12,7 @@ from gpukde import inputs
 from gpukde.backends import HOST, get_backend
 from gpukde.backends.protocol import Backend
 from gpukde.names import column_names
-from gpukde.statistics.responses import Responses
+from gpukde.statistics.responses import SMALLEST_SHARE, Responses, least_magnitude
 from gpukde.sums.chunked import source as sizes
 from gpukde.sums.chunked import tasks
 from gpukde.sums.chunked.chunk import Chunk, Reading, Rows
@@ -29,7 +29,8 @@ class Survey(NamedTuple):
     """What one pass learns of the rows of positive weight. ``fault`` is a message if some number is not finite.
 
     ``low`` and ``high`` bound the columns of X and then of y. ``total`` and ``squares`` add up the weights and their
-    squares in units of ``heaviest``. ``least`` is the least weight of all rows.
+    squares in units of ``heaviest``. ``least`` is the least weight of all rows, and ``smallest`` the least
+    magnitude in each column of y that is not zero.
     """
 
     fault: str | None
@@ -43,6 +44,7 @@ class Survey(NamedTuple):
     squares: float = 0.0
     share: tuple[Rows, ...] = ()
     backend: str = "numpy"
+    smallest: Any = math.inf
 
 
 def table_shape(data: Any) -> tuple[int, int]:
@@ -97,8 +99,18 @@ def read_chunks(
         survey = surveyed.total(_merged, _survey, names, min(1.0, wanted / survey.kept))
     d = source.tables[0].shape[1]
     flat = arrays[2] is not None and arrays[2].ndim == 1
-    responses = None if y is None or not scaled else Responses.spanning(y, survey.low[d:], survey.high[d:], flat)
+    responses = _responses(y, survey, d, flat) if y is not None and scaled else None
     return _chunked(source, survey, responses), responses
+
+
+def _responses(y: Any, survey: Survey, d: int, flat: bool) -> Responses:
+    """The centre comes from the share. Any row may hold the value nearest to it."""
+    share = np.hstack([HOST.asarray(rows.values) for rows in survey.share])
+    found = Responses.centred(y, np, share, survey.low[d:], survey.high[d:], flat)
+    if share.shape[1] == survey.kept:
+        return found
+    least = np.where(found.centre == 0, survey.smallest, abs(np.spacing(found.centre))) / found.scale
+    return found._replace(magnitudes=found.magnitudes._replace(least=float(np.clip(least.min(), SMALLEST_SHARE, 1))))
 
 
 def _chunked(source: Source, survey: Survey, responses: Responses | None) -> Chunked:
@@ -180,7 +192,9 @@ def _survey(chunk: Chunk, columns: Sequence[Sequence[str] | None], rate: float) 
         total, squares = float(weights.sum()), float(weights @ weights)  # type: ignore[assignment]
     # Small arrays that stayed on a GPU would each pin a large block of its pool.
     share = tuple(part.moved(backend.to_host) for part in tasks.spaced_rows(chunk, rate))
-    return Survey(None, count, low, high, least, lightest, heaviest, float(total), squares, share, backend.name)
+    smallest = [least_magnitude(backend.xp, y) for y in (() if rows.values is None else rows.values)]
+    weighing = least, lightest, heaviest, float(total), squares
+    return Survey(None, count, low, high, *weighing, share, backend.name, np.array(smallest))
 
 
 def _merged(xp: Any, first: Survey, second: Survey) -> Survey:
@@ -200,4 +214,5 @@ def _merged(xp: Any, first: Survey, second: Survey) -> Survey:
         squares=a * a * first.squares + b * b * second.squares,
         share=first.share + second.share,
         backend="cuda" if "cuda" in (first.backend, second.backend) else "numpy",
+        smallest=np.minimum(first.smallest, second.smallest),
     )

@@ -15,22 +15,30 @@ from gpukde.selection.problem import Loss
 from gpukde.sums import TOTAL, Array, Queries, Sample, Summable, Sums, Term
 
 
-def others_weight(xp: Any, rows: Points, total: float) -> Array | float:
-    """Return ``Σw − w_i`` for each of these rows, without cancellation where one row holds nearly all the weight."""
-    if rows.weights is None:
-        return total - 1
-    dominant = rows.weights > 0.999 * total
-    return xp.where(dominant, total - rows.total_weight + (rows.weights * ~dominant).sum(), total - rows.weights)
-
-
-def _log_loo_densities(xp: Any, total: float, sums: Sums, rows: Points, window: Window) -> Array:
-    return sums.log_total(xp) - (xp.log(others_weight(xp, rows, total)) + window.log_volume)
+def others_weight(sample: Summable) -> Callable[[Any, Points], Array | float]:
+    """Return the function from rows to ``Σw − w_i``, without cancellation where one holds nearly all the weight."""
+    total, rest = sample.total_weight, 0.0
+    if sample.effective_size < 1.01:
+        rest = total * sample.row_means(lambda xp, rows: [rows.amounts(0) <= 0.999 * total])[0]
+    return lambda xp, rows: (
+        total - 1 if rows.weights is None else xp.where(rows.weights > 0.999 * total, rest, total - rows.weights)
+    )
 
 
 def likelihood_scores(sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
     """Return the mean of ``log f₋ᵢ(X_i)`` for each window."""
-    total = sample.total_weight
-    return sample.loo_means(windows, rtol, TOTAL, lambda xp, *found: [_log_loo_densities(xp, total, *found)])[:, 0]
+    return _mean_left_out(sample, windows, rtol, lambda xp, logs: logs)
+
+
+def _mean_left_out(
+    sample: Summable, windows: Sequence[Window], rtol: float, of_logs: Callable[[Any, Array], Array]
+) -> np.ndarray:
+    others = others_weight(sample)
+
+    def score(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
+        return [of_logs(xp, sums.log_total(xp) - (xp.log(others(xp, rows)) + window.log_volume))]
+
+    return sample.loo_means(windows, rtol, TOTAL, score)[:, 0]
 
 
 def least_squares_scores(sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
@@ -49,11 +57,7 @@ def least_squares_scores(sample: Summable, windows: Sequence[Window], rtol: floa
         # With equal weights, the rows' own pairs can be taken off a total. In many dimensions they would swamp it.
         by_totals = total == n and d <= 3
         if not by_totals:
-
-            def densities(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
-                return [xp.exp(_log_loo_densities(xp, total, sums, rows, window))]
-
-            scores[:] = -2 * sample.loo_means(windows, rtol, TOTAL, densities)[:, 0]
+            scores[:] = -2 * _mean_left_out(sample, windows, rtol, lambda xp, logs: xp.exp(logs))
         advance()
         for index in order:
             window = windows[index]
@@ -113,13 +117,13 @@ class SquaredError(Loss):
         return lambda sums, rows, window: sums.means()
 
     def _scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
-        total, estimates = sample.total_weight, self._estimator(sample, rtol)
+        total, others, estimates = sample.total_weight, others_weight(sample), self._estimator(sample, rtol)
         centres = sample.row_means(lambda xp, rows: [*xp.asarray(rows.values)]) if windows[0].profile.compact else None
 
         def squares(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
             residuals = rows.values - estimates(sums, rows, window)
             if centres is not None:
-                from_mean = (rows.values - xp.asarray(centres)[:, None]) * (total / others_weight(xp, rows, total))
+                from_mean = (rows.values - xp.asarray(centres)[:, None]) * (total / others(xp, rows))
                 residuals = xp.where(sums.total > 0, residuals, from_mean)
             return list(residuals * residuals)
 

@@ -7,6 +7,7 @@ A plane is followed only so far: ``t = min(1, √(REACH² + S) / D)``, where S i
 ``D² = mᵀ (C + RIDGE)⁻¹ m``. An unweighted row of the window itself has ``D² < S``, so there t is one.
 """
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -36,6 +37,9 @@ DOUBLE_RTOL = 1e-12
 CENTRED_RTOL = 1e-16
 CROWDED_ROWS = 50
 
+Squares = Sequence[tuple[float, Summable]]
+"""Rows with squared weights. Those span more than float64 does, so they come in parts, each with its unit's log."""
+
 
 @dataclass(frozen=True, eq=False)
 class LocalFit(ABC):
@@ -55,21 +59,26 @@ class LocalFit(ABC):
         """Return the (C, m) estimates. ``sums`` holds `terms` at the places, if they are known."""
 
     @abstractmethod
-    def with_errors(self, places: Places, noise: Sequence[Summable]) -> Array:
+    def with_errors(self, places: Places, noise: Sequence[Squares]) -> Array:
         """Return the C estimates, then for each noise ``(Σ ℓ_i² s_i²)^½``. ``noise[c]`` has weights ``w_i² s_i²``."""
 
     @abstractmethod
     def slopes(self, places: Places) -> Array:
         """Return the (C, d, m) slopes along the window's own axes, per bandwidth."""
 
-    def _noise_sums(self, places: Places, noise: Summable, rtol: float, terms: Sequence[Term]) -> Sums:
+    def _noise_sums(self, places: Places, noise: Squares, rtol: float, terms: Sequence[Term]) -> Sums:
         assert not isinstance(self.window.profile, Table)
-        return places.sums(noise, self.window.with_part(self.window.profile.squared()), rtol, terms)
+        xp, window, parts = self.sample.xp, self.window.with_part(self.window.profile.squared()), []
+        for log_unit, rows in noise:
+            sums = places.sums(rows, window, rtol, terms)
+            parts.append(Sums(sums.log_scale + log_unit, sums.scaled))
+        return functools.reduce(lambda first, second: first.plus(second, xp), parts)
 
     def _plain_error(self, sums: Sums, squares: Sums) -> Array:
         xp = self.sample.xp
+        # It is at most the largest noise, however the logarithms were rounded far from the data.
         with np.errstate(invalid="ignore"):
-            return xp.exp(0.5 * squares.log_total(xp) - sums.log_total(xp))
+            return xp.exp(xp.minimum(0.5 * squares.log_total(xp) - sums.log_total(xp), 0.0))
 
 
 class LocalMean(LocalFit):
@@ -82,7 +91,7 @@ class LocalMean(LocalFit):
     def estimates(self, places: Places, sums: Sums | None = None) -> Array:
         return (sums or places.sums(self.sample, self.window, self.rtol, self.terms)).means()
 
-    def with_errors(self, places: Places, noise: Sequence[Summable]) -> Array:
+    def with_errors(self, places: Places, noise: Sequence[Squares]) -> Array:
         sums = places.sums(self.sample, self.window, self.rtol, self.terms)
         errors = [self._plain_error(sums, self._noise_sums(places, part, self.rtol, TOTAL)) for part in noise]
         return self.sample.xp.stack([*sums.means(), *errors])
@@ -124,10 +133,11 @@ class _Planes:
         self.looseness = sum(system[k, k] for k in range(d)) * self.spread
         arm = xp.sqrt(_dot(self.lever, self.lever)) * self.spread
         self.leverage = 1 + arm
-        self.steepness = 1 + xp.sqrt(_greatest(_dot(self.slopes, self.slopes))) * self.spread
+        size = xp.maximum(xp.abs(responses), fit.window.magnitudes.usual)
+        self.steepness = 1 + _greatest(xp.sqrt(_dot(self.slopes / size, self.slopes / size))) * self.spread
         # Where the limit acts, they carry through D too.
         self.unsteadiness = (share < 1) * arm * arm / reach / 2
-        self.magnification = self.leverage * self.steepness + _greatest(xp.abs(step)) * self.unsteadiness
+        self.magnification = self.leverage * self.steepness + _greatest(xp.abs(step) / size) * self.unsteadiness
 
 
 Statistic = Callable[[_Planes, Places, float], tuple[Array, Array]]
@@ -154,7 +164,7 @@ class LocalPlane(LocalFit):
         slopes = self._settled(places, statistic)
         return slopes.reshape(d, self.columns, slopes.shape[1]).transpose(1, 0, 2)
 
-    def with_errors(self, places: Places, noise: Sequence[Summable]) -> Array:
+    def with_errors(self, places: Places, noise: Sequence[Squares]) -> Array:
         xp, d = self.sample.xp, len(self.window.bandwidth)
         assert not isinstance(self.window.profile, Table)
         width = self.window.profile.squared().width
@@ -164,7 +174,7 @@ class LocalPlane(LocalFit):
             height, lever = 1 - _dot(planes.lever, planes.centre), planes.lever * width
             for part in noise:
                 squares = self._noise_sums(places, part, rtol, (Term(), *_moments(d)))
-                means = squares.means()
+                means = xp.nan_to_num(squares.means())
                 addends = [height * height, 2 * height * _dot(lever, means[:d])]
                 for moment, (j, k) in zip(means[d:], _pairs(d), strict=True):
                     addends.append(moment * lever[j] * lever[k] * (1 if j == k else 2))

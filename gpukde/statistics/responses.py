@@ -8,9 +8,15 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
 from gpukde.backends.protocol import Backend
+from gpukde.backends.values import probe_rows
+from gpukde.bandwidth import Magnitudes
 from gpukde.inputs import check_same_rows, on_host, read_table
 from gpukde.names import column_names
 from gpukde.sums import Array
+
+PROBE = 1024
+# Times the tightest tolerance, this is still a number.
+SMALLEST_SHARE = 1e-280
 
 
 class R2Mixin(RegressorMixin):
@@ -28,19 +34,33 @@ class R2Mixin(RegressorMixin):
 
 
 class Responses(NamedTuple):
-    """``y = centre + scale * value``, with values in [−1, 1]. Sums then lose nothing to an offset in y."""
+    """``y = centre + scale * value``, with values in [−1, 1].
+
+    The centre is the point nearest zero in the central 98% of y. Sums then lose nothing to an offset or to a far
+    value, and positive responses keep their digits.
+    """
 
     centre: np.ndarray
     scale: np.ndarray
     flat: bool
     names: tuple[str, ...] | None = None
+    magnitudes: Magnitudes = Magnitudes()
 
     @staticmethod
-    def spanning(y: Any, low: np.ndarray, high: np.ndarray, flat: bool) -> "Responses":
-        """Return the scaling of a y whose columns have these extremes."""
+    def exact(y: Any, scale: np.ndarray, flat: bool) -> "Responses":
+        """Return a scaling with no centre."""
         names = column_names(y)
-        scale = np.where(high > low, high / 2 - low / 2, 1.0)
-        return Responses(low / 2 + high / 2, scale, flat, tuple(names) if names else None)
+        return Responses(np.zeros(len(scale)), scale, flat, tuple(names) if names else None)
+
+    @staticmethod
+    def centred(y: Any, xp: Any, columns: Array, low: np.ndarray, high: np.ndarray, flat: bool) -> "Responses":
+        """Return the scaling of y, given (C, n) ``columns`` of its rows and the extremes of all."""
+        centre, least, usual = np.transpose([_centre_and_sizes(xp, column) for column in columns])
+        with np.errstate(over="ignore"):
+            centre = np.where(np.isfinite(high - low), centre, 0.0)
+        scale = np.where(high > low, np.maximum(high - centre, centre - low), 1.0)
+        sizes = (float(np.clip(np.min(size / scale), SMALLEST_SHARE, 1.0)) for size in (least, usual))
+        return Responses.exact(y, scale, flat)._replace(centre=centre, magnitudes=Magnitudes(*sizes))
 
     def restore(self, xp: Any, values: Array, centred: bool = False) -> Array:
         """Return (C, m) values in y's units and shape. ``centred`` is for differences, such as standard errors."""
@@ -61,10 +81,30 @@ def read_responses(y: Any, n: int, backend: Backend, weights: Array | None, owne
     require_responses(y, owner)
     table, xp = read_table(y, "y", backend), backend.xp
     check_same_rows("y", len(table.array), n)
-    low, high = (table.low, table.high) if weights is None else backend.extent(table.array[weights > 0])
-    responses = Responses.spanning(y, low, high, table.flat)
+    kept = table.array if weights is None else table.array[weights > 0]
+    low, high = (table.low, table.high) if weights is None else backend.extent(kept)
+    responses = Responses.centred(y, xp, kept.T, low, high, table.flat)
     if len(low) == 1:
         return responses, ((table.array - float(responses.centre[0])) / float(responses.scale[0])).reshape(1, n)
     return responses, xp.ascontiguousarray(
         ((table.array - xp.asarray(responses.centre)) / xp.asarray(responses.scale)).T
     )
+
+
+def _centre_and_sizes(xp: Any, y: Array) -> tuple[float, float, float]:
+    """Return a response's centre, and the least and the lower quartile of its non-zero distances from that."""
+    probe = np.sort(y[xp.asarray(probe_rows(len(y), PROBE))].tolist())
+    centre, outer = 0.0, len(y) // 100
+    for sign, edge in ((1, probe[len(probe) // 20]), (-1, probe[-1 - len(probe) // 20])):
+        if sign * edge > 0:
+            tail = xp.sort(sign * y[sign * y < sign * edge])
+            centre = sign * max(float(tail[outer]) if len(tail) > outer else sign * edge, 0.0) or centre
+    with np.errstate(over="ignore"):
+        sizes, least = np.sort(abs(probe[probe != centre] - centre)), least_magnitude(xp, y - centre if centre else y)
+    return centre, least, sizes[len(sizes) // 4] if len(sizes) else least
+
+
+def least_magnitude(xp: Any, y: Array) -> float:
+    """Return the least that is not zero, or infinity."""
+    sizes = xp.abs(y)
+    return float(sizes.min()) or float(xp.where(sizes > 0, sizes, math.inf).min())

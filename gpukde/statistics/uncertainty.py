@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from gpukde.backends.values import Points
-from gpukde.bandwidth import column_widths, resized, scale_bandwidth
+from gpukde.bandwidth import Magnitudes, column_widths, resized, scale_bandwidth
 from gpukde.kernels import Table, equivalent_width
 from gpukde.progress import progress
 from gpukde.selection.criteria import others_weight
 from gpukde.selection.summary import Summary
-from gpukde.statistics.local_fit import LocalFit, LocalMean
+from gpukde.statistics.local_fit import LocalFit, LocalMean, Squares
 from gpukde.statistics.places import AtPoints, Places
 from gpukde.sums import Array, Queries, Sample, Summable
 from gpukde.sums.adaptive import NearestWindow, with_radii
@@ -33,6 +32,7 @@ TAIL_REPLICATES = 20
 HIGHEST_SIMULTANEOUS_LEVEL = 0.999
 BATCH_NUMBERS = 2**24
 LEAST_FREEDOM = 2.0
+LOG_PART_SPAN = 600.0
 # A random byte picks one of these normal quantiles. Plain signs have tails too light for small windows.
 MULTIPLIERS = ndtri((np.arange(256) + 0.5) / 256)
 MULTIPLIERS /= MULTIPLIERS.std()
@@ -51,14 +51,12 @@ class Noise:
         assert rows.values is not None
         residuals = rows.values - fit.estimates(AtPoints(sample.own_queries(leave_out=True)))
         if fit.window.profile.compact:
-            residuals = xp.where(xp.isnan(residuals), _from_the_others_mean(xp, rows), residuals)
+            residuals = xp.where(xp.isnan(residuals), _from_the_others_mean(sample), residuals)
         self.scales = np.array([float(xp.abs(column).max()) for column in residuals])
         residuals /= xp.asarray(np.where(self.scales > 0, self.scales, 1.0))[:, None]
         self.mean_squares = weighted_totals(list(residuals * residuals), rows) / rows.total_weight
         self.residuals = _reweighted(sample, rows.weights, residuals)
-        self.squares = [
-            _reweighted(sample, xp.maximum((column * rows.amounts(0)) ** 2, 1e-300), None) for column in residuals
-        ]
+        self.squares = [_squares(sample, xp.abs(column)) for column in residuals]
         sample.backend.synchronize()
 
 
@@ -99,8 +97,7 @@ def confidence_band(
     local = _localised(fit)
     narrow = _scaled(local, BIAS_KEPT ** (2 / (4 + dimension)))
     estimates = fit.estimates(places)
-    weights = fit.sample.points.weights
-    unit = _reweighted(fit.sample, None if weights is None else xp.maximum(weights * weights, 1e-300), None)
+    unit = _squares(fit.sample, xp.ones(len(fit.sample)))
     found = narrow.with_errors(places, [*noise.squares, unit])
     centres, errors = found[: fit.columns], found[fit.columns : -1]
     normal = xp.full((fit.columns, 1), float(ndtri(0.5 + level / 2)))
@@ -140,7 +137,7 @@ def _scaled(fit: LocalFit, factor: float) -> LocalFit:
     return replace(fit, window=replace(fit.window, bandwidth=scale_bandwidth(fit.window.bandwidth, factor)))
 
 
-def _pooled_noise(mean: LocalFit, noise: Noise, unit: Summable, places: Places) -> tuple[Array, Array]:
+def _pooled_noise(mean: LocalFit, noise: Noise, unit: Squares, places: Places) -> tuple[Array, Array]:
     """Return the (C, m) deviations ``(Σ ℓ_i² e_i² / Σ ℓ_i²)^½`` of the noise, and their degrees of freedom."""
     xp, pooled = mean.sample.xp, mean.with_errors(places, [*noise.squares, unit])[mean.columns :]
     shares = pooled[-1] ** 2
@@ -164,6 +161,7 @@ def _critical_values(
     assert residuals is not None
     n, replicates = len(sample), max(LEAST_REPLICATES, math.ceil(TAIL_REPLICATES / (1 - level)))
     batch = min(64, max(1, BATCH_NUMBERS // (n + len(places.queries) * len(replace(fit, columns=1).terms))))
+    rough = replace(fit, window=replace(fit.window, magnitudes=Magnitudes()))
     peaks = xp.empty((fit.columns, replicates))
     divisors = xp.where(errors > 0, errors, math.inf)
     with progress(replicates * fit.columns, "bootstrap") as advance:
@@ -174,10 +172,23 @@ def _critical_values(
             multipliers = xp.asarray(MULTIPLIERS / MULTIPLIERS[-1]).take(xp.asarray(octets).astype(np.int32))
             for c, column in enumerate(residuals):
                 redrawn = _reweighted(sample, sample.points.weights, multipliers * column)
-                ratios = xp.abs(replace(fit, sample=redrawn, columns=count).estimates(places)) / divisors[c]
+                ratios = xp.abs(replace(rough, sample=redrawn, columns=count).estimates(places)) / divisors[c]
                 peaks[c, start : start + count] = xp.nan_to_num(ratios).max(axis=1) * float(MULTIPLIERS[-1])
                 advance(count)
     return xp.sort(peaks, axis=1)[:, min(replicates, math.ceil(level * (replicates + 1))) - 1]
+
+
+def _squares(sample: Summable, sizes: Array) -> Squares:
+    """Return the rows with weights ``(w sizes)²``. Every part keeps every row, so that distances stay as they are."""
+    xp = sample.xp
+    with np.errstate(divide="ignore"):
+        logs = 2 * (xp.log(sizes) + (0.0 if sample.points.weights is None else xp.log(sample.points.weights)))
+    parts = []
+    while (top := float(logs.max())) > -math.inf:
+        held = logs > top - LOG_PART_SPAN
+        parts.append((top, _reweighted(sample, xp.exp(logs - top) * held, None)))
+        logs = xp.where(held, -math.inf, logs)
+    return parts or [(-math.inf, sample)]
 
 
 def _reweighted(sample: Summable, weights: Array | None, values: Array | None) -> Summable:
@@ -185,8 +196,9 @@ def _reweighted(sample: Summable, weights: Array | None, values: Array | None) -
     return sample.like(Sample(sample.backend, rows.coordinates, weights, values, (rows.low, rows.high)))
 
 
-def _from_the_others_mean(xp: Any, rows: Points) -> Array:
+def _from_the_others_mean(sample: Summable) -> Array:
     """Return the residuals of rows whose window holds no other row, as cross-validation counts them."""
+    rows = sample.points
     assert rows.values is not None
     centres = (rows.values * rows.amounts(0)).sum(axis=1, keepdims=True) / rows.total_weight
-    return (rows.values - centres) * (rows.total_weight / others_weight(xp, rows, rows.total_weight))
+    return (rows.values - centres) * (rows.total_weight / others_weight(sample)(sample.xp, rows))

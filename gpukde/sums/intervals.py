@@ -15,6 +15,7 @@ from numpy.polynomial import Polynomial
 
 from gpukde.backends.values import Array, Points, Queries, Request, Sums, Term
 from gpukde.kernels import Power
+from gpukde.sums.magnitudes import known_magnitudes
 
 EPSILON = 2.0**-53
 
@@ -151,7 +152,7 @@ def interval_sums(line: Line, queries: Queries, request: Request) -> Sums:
         float(np.abs(profile.polynomial().coef) @ 3.0 ** np.arange(profile.inner * profile.outer + 1))
         * 3**request.order
     )
-    moments = Moments(line, h, exact=100 * growth * EPSILON * n > request.rtol)
+    moments = Moments(line, h, exact=100 * growth * EPSILON * n > request.rtol * request.window.magnitudes.usual)
     start, stop = inside = line.within(q, h)
     ties = None
     if profile.inner == 2:
@@ -178,4 +179,23 @@ def interval_sums(line: Line, queries: Queries, request: Request) -> Sums:
         sums.error[order] = (stop - start) * ((2 + 8 * magnitude) * growth * EPSILON)
     else:
         sums.error[order] = (2 * moments.between(0, 0, inside)[0] + 8 * magnitude * (stop - start)) * (growth * EPSILON)
+    if request.keeps_digits:
+        sizes = known_magnitudes(xp, sums, request, request.window.magnitudes.least)
+        if len(cancelled := xp.flatnonzero(sums.error > request.rtol / 2 * sizes * sums.total)):
+            inner = _inner_magnitudes(line, queries.take(cancelled), request) / xp.maximum(
+                sums.total[cancelled], 1e-300
+            )
+            sizes[cancelled] = xp.maximum(sizes[cancelled], xp.minimum(inner, 1.0))
+        sums.error /= sizes
     return sums
+
+
+def _inner_magnitudes(line: Line, queries: Queries, request: Request) -> Array:
+    """Return a lower bound on the sums of |value|, from the inner half of each window, where K is at least a half."""
+    xp, points, found = line.xp, line.points, []
+    start, stop = line.within(queries.coordinates.ravel(), float(request.window.bandwidth[0]) / 2)
+    for column in {term.value for term in request.terms} - {0}:
+        prefix = xp.concatenate([xp.zeros(1), xp.cumsum(xp.abs(points.amounts(column, line.order)))])
+        own = 0.0 if queries.exclude is None else xp.abs(points.amounts(column, queries.exclude))
+        found.append((prefix[stop] - prefix[start] - own - (stop - start) * EPSILON * prefix[stop]) / 2)
+    return functools.reduce(xp.minimum, found)

@@ -18,8 +18,10 @@ from gpukde.sums.cloud import Cloud
 from gpukde.sums.lattice import plan as lattice_plan
 from gpukde.sums.lattice import sampled
 from gpukde.sums.lattice.plan import Spread
+from gpukde.sums.magnitudes import Gauged, as_part
 from gpukde.sums.nodes import Nodes
 from gpukde.sums.summable import Summable
+from gpukde.sums.whitened import whitened_sums
 
 DIRECT_PAIRS = 10**6
 WINDOWS_PER_PASS = 4
@@ -89,12 +91,10 @@ class Sample(Summable):
         group: list[tuple[int, Request]] = []
         for index in sorted(range(len(windows)), key=lambda i: log_determinant(windows[i].bandwidth)):
             window = windows[index]
-            if window.bandwidth.ndim == 2:
-                sample, moved, plain = self.whiten(queries, window)
-                yield index, sample.sums(moved, plain, rtol, terms)
-                continue
             request = Request(window, plain_terms(window, terms), rtol)
-            if len(self) * len(queries) <= DIRECT_PAIRS or queries.radii is not None or queries.origins is not None:
+            if window.bandwidth.ndim == 2:
+                yield index, whitened_sums(self, queries, request, Sample._requested)
+            elif len(self) * len(queries) <= DIRECT_PAIRS or queries.radii is not None or queries.origins is not None:
                 yield index, self.careful(queries, request, "direct")
             elif (sums := self._without_pairs(queries, request)) is not None:
                 yield index, self._settled(sums, queries, request)
@@ -126,7 +126,7 @@ class Sample(Summable):
         request = replace(request, terms=plain_terms(request.window, request.terms))
         if queries.radii is not None or queries.origins is not None or not len(queries):
             return replace(self.careful(queries, request), error=self.xp.zeros(len(queries)))
-        return self._without_pairs(queries, request) or self.tile_sums(queries, request)[0]
+        return as_part(self.xp, self._without_pairs(queries, request) or self.tile_sums(queries, request)[0], request)
 
     def fast_grid_sums(self, axes: Sequence[np.ndarray], request: Request) -> Sums | None:
         """Return a fast pass over a grid, with its error estimates, or None if its nodes are best taken as points."""
@@ -157,18 +157,33 @@ class Sample(Summable):
     def tile_sums(self, queries: Queries, request: Request, stretches: Sequence[float] = (1.0,)) -> list[Sums]:
         """Return the tiled fast pass at the window times each stretch."""
         log.debug("tiles")
-        # Other windows cost more for each pair, or skip more, so ordering pays sooner.
-        tree = self.tree(request.window.bandwidth, len(queries) * (1 if request.window.is_normal else 5))
-        return self.backend.tile_sums(tree, queries, request, stretches)
+        if request.keeps_digits:
+            assert len(stretches) == 1
+            return [self._gauged.sums(lambda sample, *asked: sample._tiled(*asked)[0], queries, request)]
+        return self._tiled(queries, request, stretches)
 
     def careful(self, queries: Queries, request: Request, path: str = "careful") -> Sums:
         if not len(queries):
             return Sums(self.xp.zeros(0), self.xp.zeros((len(request.terms), 0)))
         log.debug(path)
+        if request.keeps_digits and len(self) * len(queries) > DIRECT_PAIRS:
+            return self._gauged.sums(Sample._searched, queries, request)
+        return self._searched(queries, request)
+
+    def _tiled(self, queries: Queries, request: Request, stretches: Sequence[float] = (1.0,)) -> list[Sums]:
+        # Other windows cost more for each pair, or skip more, so ordering pays sooner.
+        tree = self.tree(request.window.bandwidth, len(queries) * (1 if request.window.is_normal else 5))
+        return self.backend.tile_sums(tree, queries, request, stretches)
+
+    def _searched(self, queries: Queries, request: Request) -> Sums:
         tree = self.tree(
             request.window.bandwidth, len(queries) * CAREFUL_SLOWDOWN if len(self) * len(queries) > DIRECT_PAIRS else 0
         )
         return self.backend.exact_sums(tree, queries, request)
+
+    @functools.cached_property
+    def _gauged(self) -> Gauged:
+        return Gauged(self)
 
     def tree(self, scales: np.ndarray, queries: int) -> Any:
         """Return the points in tiles: ordered in space, unless that costs more than skipping could save."""
@@ -213,10 +228,14 @@ class Sample(Summable):
         moved = replace(queries, coordinates=move(queries.coordinates), origins=move(queries.origins))
         return sample, moved, replace(window, bandwidth=np.full(len(matrix), used[0, 0] / matrix[0, 0]))
 
+    def _requested(self, queries: Queries, request: Request) -> Sums:
+        return self.sums(queries, request.window, request.rtol, request.terms)
+
     def _centred(self, coordinates: Array) -> Array:
         return coordinates - self.xp.asarray(np.median(self.cloud.probe, axis=0))
 
     def _settled(self, sums: Sums, queries: Queries, request: Request) -> Sums:
+        sums = sums if queries.log_floor is None else as_part(self.xp, sums, request)
         return sums.settled(self.xp, request.rtol, queries, lambda missed: self.careful(missed, request))
 
     def _one_pass(self, queries: Queries, group: list[tuple[int, Request]]) -> Iterator[tuple[int, Sums]]:

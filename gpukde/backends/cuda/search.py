@@ -57,11 +57,17 @@ def careful_sums(tree: Tree, queries: Queries, request: Request) -> Sums:
     tables = [structs.constant(device, _term_table(group)) for group in groups]
     outs = [xp.empty((parts, 1 + len(group), m)) for group in groups]
     kernel = _kernel(
-        "careful_sums", tree, request.window, 2 if len(request.terms) <= 2 else MOST_TERMS, request.order > 0
+        "careful_sums",
+        tree,
+        request.window,
+        max(len(request.terms), 2) if len(request.terms) <= 3 else MOST_TERMS,
+        request.order > 0,
     )
+    # Large values may count at weights that float32 cannot hold.
+    single = request.single and request.window.magnitudes.least > 1e-12
     for grid, search in _searches(tree, queries, request.window, 40 + 10 * len(request.terms)):
         for group, table, out in zip(groups, tables, outs, strict=True):
-            fields = search, table, len(group), int(request.single), request.skip_share, out
+            fields = search, table, len(group), int(single), request.skip_share, out
             device.launch("careful.cu", kernel, (grid, parts), 32 * WARPS, *fields)
     # Each group meets the same points in the same order, so all share the first one's scale.
     out = outs[0] if len(outs) == 1 else xp.concatenate([outs[0], *(other[:, 1:] for other in outs[1:])], axis=1)

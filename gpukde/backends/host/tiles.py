@@ -211,6 +211,7 @@ class _FastTile(_Tile):
             # Weights stop at a floor, and moments multiply it by the distance.
             lever = (1 + offsets + self.visited_distance / stretch / self.geometry.radii) ** self.order
             floor = max(len(self.tree.points), self.visited_weight) * math.exp(LEAST_EXPONENT[self.weight_type]) * lever
+            floor /= self.window.magnitudes.least
             # Past a percent the total is no guide to its own error.
             part.error = np.where(self._weight_error(offsets, 12.0) < 0.01, part.total * rounding + floor, np.inf)
         return self.parts

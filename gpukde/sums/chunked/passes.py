@@ -19,6 +19,7 @@ from gpukde.sums.lattice import plan as lattice_plan
 from gpukde.sums.lattice.plan import Plan, Planner, Spread
 from gpukde.sums.nodes import Nodes
 from gpukde.sums.sample import Sample
+from gpukde.sums.whitened import DRIFT, whitened_sums
 
 log = logging.getLogger("gpukde.sums")
 
@@ -109,7 +110,7 @@ class Passes:
         sums = Sums(xp.empty(m), xp.empty((len(request.terms), m)))
         if len(remote):
             log.debug("fringe")
-            evaluate = partial(tasks.by_pass, fringe.sample, request, Sample.careful)
+            evaluate = partial(whitened_sums, fringe.sample, request=request, run=Sample.careful)
             sums.put(remote, tasks.leaving_out(fringe.sample, fringe.rows.numbers, queries.take(remote), evaluate))
         if len(near):
             sums.put(near, self._swept(queries.take(near), request))
@@ -132,6 +133,8 @@ class Passes:
         view = (last.view if last else self.view).serving(request)
         earlier = last.spread if last and last.view is view else None
         cloud, placed = view.cloud(self.backend, self.share.points.coordinates, self.n), view.request(request)
+        if view.matrix is not None and _drifts(cloud, placed):
+            return None
         plan = choose(SharedPlanner(cloud, view.outline.total_weight, earlier, placed, self.source.count), view)
         if plan is None:
             return None
@@ -182,6 +185,11 @@ class Passes:
         self.backend.synchronize()
         self._fringe = request, fringe
         return fringe
+
+
+def _drifts(whitened: Cloud, request: Request) -> bool:
+    """Whether one centre is too few for these points, at queries up to ten bandwidths from them."""
+    return bool(10 * DRIFT * np.abs([whitened.low, whitened.high]).max() > request.rtol * request.window.bandwidth[0])
 
 
 def _same_bandwidth(first: Request, second: Request) -> bool:

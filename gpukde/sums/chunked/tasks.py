@@ -13,6 +13,7 @@ from gpukde.sums.chunked.chunk import Chunk, Rows
 from gpukde.sums.folded import Folded
 from gpukde.sums.sample import Sample
 from gpukde.sums.summable import Score, weighted_totals
+from gpukde.sums.whitened import whitened_sums
 
 Gathered = tuple[Rows, ...] | None
 """Rows from some chunks, or None once they have proved too many."""
@@ -163,21 +164,13 @@ def leaving_out(sample: Sample, numbers: Array, queries: Queries, evaluate: Call
     return sums
 
 
-def by_pass(sample: Sample, request: Request, run: Callable[[Sample, Queries, Request], Sums], at: Queries) -> Sums:
-    """Run one of the sample's passes, which take no matrix bandwidth."""
-    if request.window.bandwidth.ndim == 1:
-        return run(sample, at, request)
-    sample, at, window = sample.whiten(at, request.window)
-    return run(sample, at, replace(request, window=window))
-
-
 def _part(chunk: Chunk, queries: Queries, request: Request, run: Callable[[Sample, Queries, Request], Sums]) -> Sums:
     if not len(queries) or (sample := chunk.sample) is None:
         return _nothing(chunk.xp, request, len(queries))
     if queries.log_floor is not None:
         queries = replace(queries, log_floor=queries.log_floor + (chunk.log_share + LOG_FLOOR_SHARE))
     if chunk.reading.domain is None:
-        return leaving_out(sample, chunk.kept.numbers, queries, lambda at: by_pass(sample, request, run, at))
+        return leaving_out(sample, chunk.kept.numbers, queries, lambda at: whitened_sums(sample, at, request, run))
     folded = Folded(sample, chunk.reading.domain)
     return leaving_out(
         sample, chunk.kept.numbers, queries, lambda at: folded.sums(at, request.window, request.rtol, request.terms)

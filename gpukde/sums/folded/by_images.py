@@ -13,10 +13,13 @@ import numpy as np
 from gpukde.backends.values import TOTAL, Array, Queries, Request, Sums, Term
 from gpukde.bandwidth import Window
 from gpukde.domain import Domain
+from gpukde.sums.folded.distant import MOST_IMAGES, distant_images
 from gpukde.sums.folded.images import AxisImages, Images, Mirrors
+from gpukde.sums.nodes import Nodes
 from gpukde.sums.sample import Sample
 
-MOST_SPANS_REACHED = 1e4
+# Under a norm with p > 2, a query whose images count from farther than this many bandwidths is distant.
+DISTANT = 45.0
 # The first guess at a grid's reach serves nodes whose sums are at least this share of the total weight.
 USUAL_SHARE = 1e-7
 
@@ -34,8 +37,15 @@ class ByImages:
             known = sums.log_total(self.xp)
             if queries.log_floor is not None:
                 known = self.xp.fmax(known, queries.log_floor)
-            for rows, more in self._at_images(queries, Request(windows[index], tuple(terms), rtol), known):
+            request = Request(windows[index], tuple(terms), rtol)
+            distant = self._distant(request, known)
+            if len(distant):
+                # A total that no image can add to.
+                known[distant] = math.inf
+            for rows, more in self._at_images(queries, request, known):
                 sums = self._added(sums, rows, more)
+            if len(distant):
+                sums.put(distant, self._distant_sums(queries.take(distant), request))
             yield index, sums
 
     def sums(self, queries: Queries, request: Request) -> Sums:
@@ -47,11 +57,15 @@ class ByImages:
         floor = -math.inf if log_floor is None else log_floor
         first = self._extended(axes, request, max(math.log(USUAL_SHARE * self.points.total_weight), floor))
         sums = self._over_axes(first, request, log_floor)
-        if not request.window.profile.compact:
-            second = self._extended(axes, request, max(float(sums.log_total(self.xp).min()), floor))
-            if any(wider.count > axis.count for axis, wider in zip(first, second, strict=True)):
-                return self._over_axes(second, request, log_floor)
-        return sums
+        if request.window.profile.compact:
+            return sums
+        known = self.xp.maximum(sums.log_total(self.xp), floor)
+        if len(distant := self._distant(request, known)):
+            known[distant] = math.log(self.points.total_weight)
+        second = self._extended(axes, request, float(known.min()))
+        if any(wider.count > axis.count for axis, wider in zip(first, second, strict=True)):
+            sums = self._over_axes(second, request, log_floor)
+        return Nodes(self.xp, axes).fill(sums, lambda nodes: self._distant_sums(nodes, request), None, distant)
 
     def pair_totals(self, request: Request) -> np.ndarray:
         xp, inner = self.xp, self.inner
@@ -94,8 +108,7 @@ class ByImages:
         if window.p > 2 and not window.profile.compact:
             assert squared_reach is not None
             # Under these norms a long way along one column hides the way along the others.
-            farthest = math.sqrt(max(float(squared_reach.max()), 0.0))
-            reach = np.minimum(farthest, MOST_SPANS_REACHED * self.domain.spans / window.bandwidth)
+            reach = np.full(len(reach), math.sqrt(max(float(squared_reach.max()), 0.0)))
         return Mirrors(self.xp, self.domain, window, points.low, points.high, reach)
 
     def _at_images(self, queries: Queries, request: Request, log_known: Array) -> Iterator[tuple[Array, Sums]]:
@@ -104,12 +117,38 @@ class ByImages:
         signed = any(_is_odd(term, k) for term in request.terms for k in self._mirrored)
         for images in self.mirrors(request, reach).of(queries.coordinates, reach, signed):
             floor = log_known.take(images.rows) + self._log_share(request.window)
-            sums = self.inner.sums(_imaged(queries, images, floor), request.window, request.rtol, request.terms)
-            for row, term in zip(sums.scaled, request.terms, strict=True):
-                for k in self._mirrored:
-                    if images.signs is not None and _is_odd(term, k):
-                        row *= images.signs[:, k]
-            yield images.rows, sums
+            yield images.rows, self._at(queries, images, floor, request)
+
+    def _at(self, queries: Queries, images: Images, log_floor: Array | None, request: Request) -> Sums:
+        sums = self.inner.sums(_imaged(queries, images, log_floor), request.window, request.rtol, request.terms)
+        for row, term in zip(sums.scaled, request.terms, strict=True):
+            for k in self._mirrored:
+                if images.signs is not None and _is_odd(term, k):
+                    row *= images.signs[:, k]
+        return sums
+
+    def _distant(self, request: Request, log_known: Array) -> Array:
+        if request.window.p <= 2 or request.window.profile.compact:
+            return self.xp.arange(0)
+        return self.xp.flatnonzero(self._squared_reach(self.xp, request, log_known) > DISTANT**2)
+
+    def _distant_sums(self, queries: Queries, request: Request) -> Sums:
+        """Each row's nearest images tell how far it is. Those that count at that distance then make the sums."""
+        xp, m, weights = self.xp, len(queries), self.points.weights
+
+        def within(nearest: Array, reach: Array, floor: Array | None) -> Sums:
+            sums = Sums(xp.zeros(m), xp.zeros((len(request.terms), m)))
+            for images, logs in distant_images(xp, self.domain, request.window, queries.coordinates, nearest, reach):
+                more = self._at(queries, images, None if floor is None else floor[images.rows] - logs, request)
+                sums = self._added(sums, images.rows, Sums(more.log_scale + logs, more.scaled))
+            return sums
+
+        known = within(xp.zeros(m), xp.zeros(m), None).log_total(xp)
+        known = xp.where(known > -math.inf, known, 0.0)
+        lightest = 0.0 if weights is None else math.log(float(weights[weights > 0].min()))
+        nearest = xp.sqrt(xp.maximum(2 * (lightest - known) - 1, 0)) * (1 - 1e-14)
+        reach = xp.sqrt(self._squared_reach(xp, request, known - math.log(MOST_IMAGES))) * (1 + 1e-14)
+        return within(nearest, reach, known - math.log(16 * MOST_IMAGES))
 
     @property
     def _mirrored(self) -> list[int]:
@@ -168,7 +207,7 @@ def _is_odd(term: Term, k: int) -> bool:
     return (term.axes.count(k) + (term.slope == k)) % 2 == 1
 
 
-def _imaged(queries: Queries, images: Images, log_floor: Array) -> Queries:
+def _imaged(queries: Queries, images: Images, log_floor: Array | None) -> Queries:
     exclude = None if queries.exclude is None else queries.exclude.take(images.rows)
     origins = None
     if queries.origins is not None:

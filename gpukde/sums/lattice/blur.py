@@ -35,7 +35,7 @@ class AxisBlur:
         self.xp, self.count, self.widening = xp, len(targets), 1 / math.sqrt(1 - windows)
         b = h / self.widening
         band = b * (reach / self.widening + tail * math.sqrt(windows))
-        blocks = np.pad(targets, (0, -len(targets) % BLOCK), mode="edge").reshape(-1, BLOCK)
+        blocks, self.kept = _blocks(xp, targets, 4 * band if isinstance(target, Frame) else math.inf)
         starts = np.searchsorted(nodes, blocks[:, 0] - band)
         length = max(1, int((np.searchsorted(nodes, blocks[:, -1] + band) - starts).max()))
         self.rows = None
@@ -79,7 +79,15 @@ class AxisBlur:
             for start in range(0, len(self.rows), step):
                 some = slice(start, start + step)
                 out[:, some] = (flat[self.rows[some]].transpose(0, 2, 1) @ matrix[some]).transpose(1, 0, 2)
-        return out.reshape(flat.shape[1], -1)[:, : self.count].reshape(*field.shape[1:], self.count)
+        return out.reshape(flat.shape[1], -1)[:, self.kept].reshape(*field.shape[1:], self.count)
+
+
+def _blocks(xp: Any, targets: np.ndarray, widest_gap: float) -> tuple[np.ndarray, Any]:
+    """Return the targets in rows of `BLOCK`, and where each went. A row across a gap would meet all the nodes in it."""
+    runs = np.split(targets, np.flatnonzero(np.diff(targets) > widest_gap) + 1)
+    padded = np.concatenate([np.pad(run, (0, -len(run) % BLOCK), mode="edge") for run in runs])
+    kept = slice(len(targets)) if len(runs) == 1 else xp.asarray(np.searchsorted(padded, targets))
+    return padded.reshape(-1, BLOCK), kept
 
 
 def is_banded(nodes: int, length: int) -> bool:

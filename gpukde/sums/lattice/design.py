@@ -62,7 +62,9 @@ def window_tolerance(request: Request) -> float:
 
 def usual_reach(request: Request, total_weight: float, nearest: float = 6.0) -> float:
     """Return the reach that settles every query with a point of weight one within ``nearest`` bandwidths."""
-    return min(FULL_REACH, math.sqrt(nearest**2 + 2 * math.log(5 * total_weight / request.rtol) + 7 * request.order))
+    # Ordinary values, down to a thousandth of the largest, only take a little off ``nearest``.
+    depth = math.log(max(5 * total_weight, 1.0) / request.rtol / min(1e3 * request.window.magnitudes.usual, 1.0))
+    return min(FULL_REACH, math.sqrt(nearest**2 + 2 * depth + 7 * request.order))
 
 
 def design(request: Request, reach: float, footprint: int | None = None) -> Design:

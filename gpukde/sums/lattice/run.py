@@ -1,5 +1,6 @@
 """Carrying out a lattice plan: spread, blur, gather."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from gpukde.sums.lattice.blur import AxisBlur, blur
 from gpukde.sums.lattice.design import FULL_REACH, Design, relative_error, window_tolerance
 from gpukde.sums.lattice.layout import Layout
 from gpukde.sums.lattice.plan import Spread
+from gpukde.sums.magnitudes import known_magnitudes
 
 # Grids are blurred in units of exp(−GRID_BOOST) along each axis, which keeps a density of 1e-300 clear of underflow.
 GRID_BOOST = 100.0
@@ -93,7 +95,8 @@ def on_grid(
     floor = points.total_weight * 1e-300 * math.exp(-log_scale - GRID_BOOST)
     floor += _beyond_reach(points, request, limit, log_scale)
     # A light point's window underflows where a far node needs it most.
-    if points.weights is not None and float(points.weights.min()) < (1e-10 if single else 1e-200):
+    lightest = 1.0 if points.weights is None else float(points.weights.min())
+    if lightest * request.window.magnitudes.least < (1e-10 if single else 1e-200):
         floor += len(points) * _floor(single) * math.exp(-log_scale)
     return _estimate(backend, request, single, scaled, log_scale, copies * floor)
 
@@ -110,9 +113,11 @@ def _beyond_reach(points: Points, request: Request, limit: float, log_scale: flo
 
 
 def _estimate(backend: Backend, request: Request, single: bool, scaled: Array, log_scale: float, floor: float) -> Sums:
-    error = scaled[0] * relative_error(request, single)
-    error += floor
-    return Sums(backend.xp.full(scaled.shape[1], log_scale), scaled, error)
+    sums = Sums(backend.xp.full(scaled.shape[1], log_scale), scaled)
+    sums.error = scaled[0] * relative_error(request, single)
+    with np.errstate(over="ignore"):
+        sums.error += floor / known_magnitudes(backend.xp, sums, request, request.window.magnitudes.least)
+    return sums
 
 
 def leave_out(backend: Backend, points: Points, queries: Queries, request: Request, sums: Sums) -> None:
@@ -127,3 +132,8 @@ def leave_out(backend: Backend, points: Points, queries: Queries, request: Reque
         if not (own and term.axes):
             amount = share * points.amounts(term.value, rows)
             total -= math.prod((u[:, k] for k in term.axes), start=amount)
+    if request.keeps_digits:
+        # The row's own value was rounded with the sum, and may have swamped it. The estimate has room for a few times.
+        own_size = functools.reduce(xp.maximum, (abs(points.amounts(t.value, rows)) for t in request.terms if t.value))
+        sizes = known_magnitudes(xp, sums, request, request.window.magnitudes.usual)
+        sums.error += share * xp.maximum(own_size / sizes / 6 - 1, 0) * relative_error(request, request.single)

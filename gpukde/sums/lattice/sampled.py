@@ -9,6 +9,7 @@ import numpy as np
 from gpukde.backends.values import Array, Queries, Request, Sums
 from gpukde.sums.lattice import run
 from gpukde.sums.lattice.plan import Plan, Planner, Spread
+from gpukde.sums.magnitudes import as_part
 from gpukde.sums.nodes import Nodes
 
 if TYPE_CHECKING:
@@ -87,4 +88,4 @@ def add_rest(rest: "Sample", sums: Sums, index: Array, coordinates: Array, reque
     if len(index):
         known = sums.take(index)
         [more] = rest.tile_sums(Queries(coordinates, log_floor=known.log_total(rest.xp)), request)
-        sums.put(index, known.plus(more, rest.xp))
+        sums.put(index, known.plus(as_part(rest.xp, more, request), rest.xp))

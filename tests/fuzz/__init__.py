@@ -1,0 +1,1 @@
+"""Seeded random cases over all estimators, paths and options, held to the dense formulas. See ``make fuzz``."""
