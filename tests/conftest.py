@@ -57,7 +57,7 @@ def force_path(monkeypatch, engine, path):
         "linear": replace(usual, call=0, pair=usual.pair * 300, ordered_point=usual.ordered_point * 10),
     }
     monkeypatch.setattr(gpukde.sums.sample, "DIRECT_PAIRS", 0)
-    monkeypatch.setattr(engine, "costs", costs[path])
+    monkeypatch.setitem(vars(engine), "costs", costs[path])
 
 
 @pytest.fixture

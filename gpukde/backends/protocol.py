@@ -1,5 +1,6 @@
 """What a backend is: an array namespace and the few inner loops that need one."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +26,8 @@ class Costs:
     multiply_add: float
     # How much wider than a window, along each axis, is the box of points that a tile of queries meets.
     overreach: float = 1.4
+    # Tiles that fit their windows closely gain by stopping early and redoing a few queries, if there are this many.
+    fewest_in_two_passes: float = math.inf
 
 
 class Neighbours(NamedTuple):

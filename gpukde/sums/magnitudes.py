@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 # Skipping has an eighth of the tolerance, and may take this many times as much.
 LEEWAY = 5.0
-FEWEST_IN_TWO_PASSES = 500
 
 Pass = Callable[["Sample", Queries, Request], Sums]
 
@@ -67,7 +66,8 @@ class Gauged:
         """Run a pass as deep as usual windows need, and again to the full depth where the magnitudes are less."""
         xp, (least, usual) = self.sample.xp, request.window.magnitudes
         full, first = (min(LEEWAY * size / self.overall, 1.0) for size in (least, usual))
-        if queries.log_floor is not None or request.window.profile.compact or len(queries) < FEWEST_IN_TWO_PASSES:
+        few = len(queries) < self.sample.backend.costs.fewest_in_two_passes
+        if few or queries.log_floor is not None or request.window.profile.compact:
             first = full
         sums, sizes = self._at_depth(run, queries, request, first)
         if full < first and len(shallow := xp.flatnonzero(LEEWAY * sizes < first * self.overall)):

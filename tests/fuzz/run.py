@@ -2,12 +2,14 @@
 
 import traceback
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from gpukde import EmptyWindowWarning
 from gpukde.backends import get_backend
+from gpukde.backends.cuda.backend import CudaBackend
 from tests.chunks import shrink_memory
 from tests.conftest import HAS_GPU, force_path, harness_backend, use_as_cuda
 from tests.fuzz.cases import draw
@@ -27,7 +29,7 @@ def failure(seed, backend):
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="tests|numpy|scipy")
         if on_harness:
             use_as_cuda(monkeypatch, harness_backend())
-            monkeypatch.setattr("gpukde.sums.magnitudes.FEWEST_IN_TWO_PASSES", 50)
+            monkeypatch.setattr(CudaBackend, "costs", replace(CudaBackend.costs, fewest_in_two_passes=50))
         if path := case.choose("path", ["tiles", "linear", "flat" if on_harness else None, None][: 4 - on_harness]):
             force_path(monkeypatch, get_backend(backend), path)
         if check in IN_CHUNKS and case.choose("in chunks", [False] * 4 + [True]):

@@ -32,6 +32,7 @@ class CudaBackend:
         lattice_node=2e-11,
         multiply_add=1e-13,
         overreach=1.1,
+        fewest_in_two_passes=500,
     )
 
     def __init__(self, device: Device) -> None:
