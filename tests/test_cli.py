@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -86,7 +87,8 @@ def test_missing_rows_are_counted_and_keep_their_place_in_the_result(run, wells,
     first, last = oracle.regression([[1, 0.5], [0, -1]], X, y, 0.5)
     assert_allclose(done.numbers("east", "north", "depth"), [[1, 0.5, first], [2, np.nan, np.nan], [0, -1, last]], 1e-5)
     assert done.table["depth"][1] == ""
-    assert "60 used, 2 left out" in done.err and "3 rows, 1 left empty" in done.err
+    assert list(done.table) == ["east", "north", "Site", "depth"] and done.table["Site"] == ["a", "b", "c"]
+    assert "60 used, 2 left out for a missing value (lines 62, 63)" in done.err and "3 rows, 1 left empty" in done.err
 
 
 @pytest.mark.parametrize("rows", ["", "NA,1\n"])
@@ -102,7 +104,7 @@ def test_the_reported_choice_gives_the_same_fit(run, wells, choice):
     chosen = run(f"{WELLS} --at wells.csv {choice}")
     option, text = re.search(r"(bandwidth|n-neighbors): +(\S+) \(chosen by cv\)", chosen.err).groups()
     again = run(f"{WELLS} --at wells.csv --{option} {text}")
-    assert_allclose(again.numbers("depth"), chosen.numbers("depth"), atol=1e-6)
+    assert_allclose(again.numbers("depth_estimate"), chosen.numbers("depth_estimate"), atol=1e-6)
 
 
 def test_regression_options_reach_the_library(run, wells):
@@ -117,7 +119,7 @@ def test_regression_options_reach_the_library(run, wells):
     assert_array_equal(done.numbers("depth_q0.1", "depth_q0.5"), expected)
     done = run("regress wells.csv -x east..north -y depth --metric pca:1 --bandwidth 0.5 --at wells.csv")
     expected = gpukde.KernelRegression(0.5, metric=gpukde.curves.PCA(1)).fit(X, y).predict(X)
-    assert_allclose(done.numbers("depth"), expected, atol=1e-5)
+    assert_allclose(done.numbers("depth_estimate"), expected, atol=1e-5)
 
 
 def test_bounds_reflect_and_extra_columns_agree(run, wells):
@@ -134,7 +136,7 @@ def test_classes_follow_the_loss_in_sorted_order(run, wells, backend):
     line = "classify wells.csv -x east -x north -y soil --bandwidth 0.7 --loss 0,1/4,0 --at wells.csv --backend "
     done, sand = run(line + backend), oracle.regression(X, X, 1.0 * (y > 0), 0.7)
     assert_allclose(done.numbers("p_clay", "p_sand"), np.c_[1 - sand, sand], atol=1e-5)
-    assert done.table["soil"] == np.where(sand > 0.2, "sand", "clay").tolist()
+    assert done.table["soil_estimate"] == np.where(sand > 0.2, "sand", "clay").tolist()
 
 
 def test_dates_take_a_bandwidth_in_time_and_give_a_density_per_day(run):
@@ -181,9 +183,48 @@ def test_names_and_labels_stay_text_in_csv_and_exact_in_parquet(run):
     line = "classify t.csv -x =x -y +y --bandwidth 0.1 --at t.csv"
     table = run(line).table
     assert list(table)[:2] == ["'=x", "'+y"]
-    assert table["'+y"] == ["'=1+1", "'@sum", "-1", 'it\'s, "so"', "a;'=1"]
+    assert table["'+y"] == table["'+y_estimate"] == ["'=1+1", "'@sum", "-1", 'it\'s, "so"', "a;'=1"]
     run(f"{line} --out t.parquet")
     assert duckdb.read_parquet("t.parquet").fetchnumpy()["+y"].tolist() == labels
+
+
+def test_other_columns_keep_their_types(run, wells):
+    values = "0.5 east, 1 north, '007' id, 9007199254740993 big, DATE '2024-02-01' seen, [1, 2] tags, NULL::INT depth"
+    duckdb.sql(f"SELECT {values}").write_parquet("sites.parquet")
+    for out in ("t.parquet", "t.npz"):
+        assert run(f"{WELLS} --at sites.parquet --bandwidth 1 --out {out}").status == 0
+    given, written = (duckdb.read_parquet(name) for name in ("sites.parquet", "t.parquet"))
+
+    assert written.columns == [*given.columns, "depth_estimate"]
+    assert written.fetchall()[0][2:-1] == given.fetchall()[0][2:]
+    assert np.load("t.npz")["id"].tolist() == ["007"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "places", "expected"),
+    [
+        ("x;y\n1,5;3\n900,5;10\n1.200,5;20\n", "x\n1.200\n900\n", [20, 10]),
+        ("x;y\n1,5;3\n900,5;10\n1.200,5;20\n", "x,id\n1.25,a\n900.5,b\n", [3, 10]),
+        ("x;y\n1,5;3\n900,5;10\n1.200,5;20\n", "x,id\n1.200,a\n", "--decimal"),
+        ("x;y\n1;3\n1200;20\n", "x\n1.200\n", "--decimal"),
+        ("x,y\n13/01/2024,3\n01/06/2024,10\n", "x\n01/06/2024\n", [10]),
+        ("x,y\n01/13/2024,3\n06/01/2024,10\n", "x\n01/06/2024\n", [3]),
+    ],
+    ids=range(6),
+)
+def test_places_are_read_as_the_training_file_was(run, rows, places, expected):
+    Path("a.csv").write_text(rows)
+    Path("b.csv").write_text(places)
+    done = run("regress a.csv -x x -y y --n-neighbors 1 --at b.csv")
+
+    assert expected in done.err if isinstance(expected, str) else done.numbers("y").ravel().tolist() == expected
+
+
+def test_being_told_to_stop_leaves_no_temporary_folder(run, wells, monkeypatch):
+    monkeypatch.setattr(gpukde.cli.writing, "write_table", lambda *_: signal.raise_signal(signal.SIGTERM))
+
+    assert run(f"{WELLS} --bandwidth 1 --out t.csv").status == 130
+    assert [path.name for path in Path().iterdir()] == ["wells.csv"]
 
 
 def test_clashing_names_are_numbered(run):

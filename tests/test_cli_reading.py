@@ -34,6 +34,7 @@ VARIANTS = {
     "line break in a name": CLEAN.replace("soil type", '"soil\ntype"'),
     "line break in a cell": CLEAN.replace("b, c", "b\nc"),
     "line break in the first row of an untidy file": CLEAN.replace(",a\n", ',"a\r\nb"\n'),
+    "line break in the first column": 'id,east,soil type,depth\n"a\nb",1234.5,clay,12\n,-0.25,sand,1500\n,987.125,clay,11',
     "empty rows": CLEAN.replace(",a\n", ",a\n\n,,,\n   \n") + ",,,\n\n",
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators below the header": HEADER + "\n" + BODY.replace("\n", ",\n"),
@@ -43,17 +44,19 @@ VARIANTS = {
     "thousands points": SEMICOLONS.replace("1234", "1.234").replace("1500", "1.500"),
     "thousands spaces": SEMICOLONS.replace("1234", "1\xa0234").replace("1500", "1\u202f500"),
     "thousands commas": CLEAN.replace("1234.5", '"1,234.5"').replace("1500", '"1,500"'),
+    "settings above the header": "east,1\nsite,Ely\n" + CLEAN,
+    "aligned by spaces": '# east  "soil type"\tdepth\n 1234.5  clay\t  12\n  -0.25  sand\t1500 \n987.125  clay\t  11\n',
     "minus sign and exponent": CLEAN.replace("-0.25", "−2.5E-01"),
 }
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, names=(("x", "x"),), file="table.csv", keep_places=False, **forms):
+    def read(text, names=(("x", "x"),), file="table.csv", whole=False, **forms):
         path = tmp_path / file
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_columns(path, names, Forms(**forms), keep_places)
+        return read_columns(path, names, Forms(**forms), whole).columns
 
     return read
 
@@ -77,15 +80,15 @@ def test_gzip_parquet_and_records_give_the_clean_columns(read, tmp_path):
     assert_clean(read(gzip.compress(("Wells\n" + SEMICOLONS).encode()), NAMES, "wells.CSV.GZ"))
     read(CLEAN, NAMES)
     duckdb.read_csv(str(tmp_path / "table.csv")).write_parquet(str(tmp_path / "wells.parquet"))
-    assert_clean(read_columns(tmp_path / "wells.parquet", NAMES, Forms()))
+    assert_clean(read_columns(tmp_path / "wells.parquet", NAMES, Forms()).columns)
     rows = [(1234.5, 12, "clay"), (-0.25, 1500, "sand"), (987.125, 11, "clay")]
     np.save(tmp_path / "wells.npy", np.array(rows, dtype=[("east", ">f4"), ("depth", "i2"), ("soil type", "U4")]))
-    assert_clean(read_columns(tmp_path / "wells.npy", NAMES, Forms()))
+    assert_clean(read_columns(tmp_path / "wells.npy", NAMES, Forms()).columns)
 
 
 def test_an_array_has_numbered_columns_and_is_never_unpickled(tmp_path):
     np.save(tmp_path / "a.npy", [[1, 2, 3], [4, np.nan, 6]])
-    columns = read_columns(tmp_path / "a.npy", [("1..2", "x")], Forms())
+    columns = read_columns(tmp_path / "a.npy", [("1..2", "x")], Forms()).columns
     assert [column.name for column in columns] == ["1", "2"]
     assert_array_equal([column.values for column in columns], [[2, np.nan], [3, 6]])
     np.save(tmp_path / "b.npy", np.array([{}, {}]))
@@ -113,8 +116,8 @@ def test_a_name_like_a_url_is_a_local_path_and_no_extension_loads(tmp_path, monk
 def test_missing_values_are_nan_and_empty_rows_keep_a_place_only_if_asked(read):
     text = "x,note\n1,a\n,b\nNA,c\n,\n n/a ,d\nNaN,e\n2,f\n,\n"
     assert_array_equal(read(text)[0].values, [1, *[np.nan] * 4, 2])
-    assert_array_equal(read(text, keep_places=True)[0].values, [1, *[np.nan] * 5, 2])
-    assert_array_equal(read('x\n1\n\n""\n2\n\n', keep_places=True)[0].values, [1, np.nan, np.nan, 2])
+    assert_array_equal(read(text, whole=True)[0].values, [1, *[np.nan] * 5, 2])
+    assert_array_equal(read('x\n1\n\n""\n2\n\n', whole=True)[0].values, [1, np.nan, np.nan, 2])
 
 
 @pytest.mark.parametrize(
@@ -169,7 +172,7 @@ def test_a_date_after_many_missing_cells_and_times_of_day_are_read(read):
 def test_stored_times_and_decimals_have_their_values(tmp_path):
     values = "DATE '2024-02-01' a, TIMESTAMPTZ '2024-02-01 02:00:00+02' b, TIMESTAMP_NS '2024-02-01' c, 1.25 d"
     duckdb.sql(f"SELECT {values}, TIME '00:01' e").write_parquet(str(tmp_path / "t.parquet"))
-    columns = read_columns(tmp_path / "t.parquet", [("a..e", "x")], Forms())
+    columns = read_columns(tmp_path / "t.parquet", [("a..e", "x")], Forms()).columns
     assert [column.values[0] for column in columns] == [*microseconds("2024-02-01") * 3, 1.25, 6e7]
 
 
@@ -196,8 +199,8 @@ def test_labels_sort_by_value_if_numbers_and_can_be_taken_exactly(read):
         ("x,y\n13/01/2024,a\n14/01/2024,a\n01/15/2024,a\n", "line 4.*not a day-first date"),
         ("x,y\n01-02-03,a\n", "line 2.*--date-format"),
         ("x,y\n2024-01-02,a\n2024-02-30,a\n", "line 3.*not a date"),
-        ("x,y\n1,a\n1,234.5,a\n", "line 3: the header has 2 cells.*has 3"),
-        ("x,y\n1,a\n2\n", "line 3: the header has 2 cells.*has 1"),
+        ("x,y\n1,a\n1,234.5,a\n", "line 3: the table has 2 columns.*has 3"),
+        ("x,y\n1,a\n2\n", "line 3: the table has 2 columns.*has 1"),
         ('x,y\n1,"a\n2,a\n3,a\n', "line 2: a quote is not closed"),
         ("n,x,y\na,1,a\nb,2.5,a\nTotal,3.5,\n", "line 4 is a row of totals"),
         ("x,y\n1,Yes\n2,Yes\n4,yes\n", "line 4, column 'y': the label 'yes' looks like 'Yes'"),
@@ -206,10 +209,16 @@ def test_labels_sort_by_value_if_numbers_and_can_be_taken_exactly(read):
         ("x,x,y\n1,2,a\n", "columns 1 and 2 are all called 'x'"),
         ("1,2\n3,4\n", "has no header"),
         ("\n", "is empty"),
-        ("x,y\n1,\xe9\n".encode("cp1252"), "not UTF-8"),
-        (("x,y\n" + "1,a\n" * 30000 + "1,\xe9\n").encode("cp1252"), "not UTF-8"),
+        (b"x,y\n1,\x81\x8d\n", "not UTF-8"),
+        ("x,y\n1,a\n2,b\n,\nstat,x,y\nmin,1,a\n", "line 5: the table has 2"),
+        ("x,y,\n1,a,\n2,b,\n,,\nstat,x,y\nmin,1,a\n", "line 5, column 'x': 'stat'"),
+        ("x,y\n1,a\n2,b\n\nSecond site\nx,y\n3,a\n", "line 5"),
+        ("x,y,\n1,a,\n2.5,b,\n3.5,a,Total\n,,Source: the office\n", "line 4 is a row of totals"),
+        ("x,y,\n1,a,\n2,b,\n9,a,\n\n4,a,Average\n,,\n", "line 6 is a row of totals"),
+        ('x,y,town\n1,a,Ely\n2,b,"\n3,a,"\n4,a,Rye\n', "line 3: a quote is not closed.*down to line 4"),
+        ('x,y,town\n1,a,"\n2,b,Ely\n3,a,"\n', "line 2: a quote is not closed.*down to line 4"),
     ],
-    ids=range(25),
+    ids=range(31),
 )
 def test_a_doubtful_file_is_refused_with_its_cause(read, text, message):
     with pytest.raises(ValueError, match=message):
@@ -222,7 +231,9 @@ def test_a_cut_off_or_foreign_file_is_refused(read):
         (whole[: len(whole) // 2], "t.csv.gz", "not a whole gzip file"),
         (whole[:-6], "t.csv.gz", "not a whole gzip file"),
         (CLEAN, "t.parquet", "t.parquet cannot be read"),
-        (CLEAN, "t.xlsx", "Save the table as CSV"),
+        (whole[:-8] + bytes(4) + whole[-4:], "t.csv.gz", "CRC check failed"),
+        (CLEAN, "t.xlsx", "t.xlsx cannot be read"),
+        (CLEAN, "t.json", "Save the table as CSV"),
     ]:
         with pytest.raises(ValueError, match=message):
             read(text, file=file)
@@ -232,3 +243,55 @@ def test_a_column_of_truth_values_is_ones_and_zeros(read):
     assert_array_equal(read("x\nTrue\nNA\nFALSE\n")[0].values, [1, np.nan, 0])
     with pytest.raises(ValueError, match=r"line 3.*'TRUE' is not a finite number"):
         read("x\n2\nTRUE\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("above", [0, 30000])
+def test_text_keeps_its_letters_in_any_usual_encoding(read, encoding, above):
+    text = "t°C,€\n" + "1,Ely\n" * above + "2,Sète\n3,Año £\n"
+    heat, town = read(text.encode(encoding), [("t°C", "x"), ("€", "label")])
+
+    assert (heat.values[-2:].tolist(), town.classes) == ([2, 3], ["Año £", *["Ely"][:above], "Sète"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1,7,a\n2,8,b\n", "# made today\n1 7 a\n  2\t8  b\n", "x;y;z\n1;7;a\n2;8;b\n", "1\t7\ta\n2\t8\tb", "1,7\n2,8\n"],
+)
+def test_columns_are_numbered_from_one_without_a_header(read, text):
+    assert [column.values.tolist() for column in read(text, [("1", "x"), ("2", "y")])] == [[1, 2], [7, 8]]
+
+
+def test_numbers_in_a_header_are_names(read):
+    assert read("fat,850,852\n1,2,3\n", [("850..852", "x")])[1].values.tolist() == [3]
+    assert read("0,1\n5,6\n", [("1", "x")])[0].values.tolist() == [6]
+
+
+def test_a_title_that_names_the_column_is_not_the_header(read):
+    assert read("Depth\nof the wells\neast,depth\n1,2\n", [("depth", "x")])[0].values.tolist() == [2]
+    assert read("Depth,\n,\neast,depth\n1,2\n", [("depth", "x")])[0].values.tolist() == [2]
+
+
+def test_a_workbook_gives_the_sheet_with_the_columns_and_names_its_rows(tmp_path):
+    import pandas as pd
+
+    rows = {"day": pd.to_datetime(["2024-02-01", "2024-02-13"]), "x": [0.1, 1500], "y": [2, 10], "z": [1, "a\nb"]}
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"x": ["about"]}).to_excel(book, sheet_name="Notes")
+        pd.DataFrame(rows).to_excel(book, sheet_name="Data", index=False, startrow=2, startcol=1)
+    day, x, y = read_columns(path, [("day", "x"), ("x", "x"), ("y", "label")], Forms()).columns
+
+    assert day.values.tolist() == microseconds("2024-02-01", "2024-02-13")
+    assert (x.values.tolist(), y.classes) == ([0.1, 1500], ["2", "10"])
+    with pytest.raises(ValueError, match="line 5, column 'z': 'a b'"):
+        read_columns(path, [("z", "x")], Forms())
+
+
+def test_a_parquet_time_with_a_zone_is_in_utc(tmp_path):
+    import pandas as pd
+
+    times = pd.date_range("2024-02-01 01:00", periods=1, tz="Europe/Paris", unit="ns")
+    pd.DataFrame({"at": times}).to_parquet(tmp_path / "t.parquet")
+    [column] = read_columns(tmp_path / "t.parquet", [("at", "x")], Forms()).columns
+
+    assert column.values.tolist() == microseconds("2024-02-01")

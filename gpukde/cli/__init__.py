@@ -6,12 +6,13 @@ A user's mistake is a ``ValueError`` or an ``OSError``, as in the library.
 """
 
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-NEEDED = ("typer", "duckdb", "matplotlib")
+NEEDED = ("typer", "duckdb", "charset_normalizer", "python_calamine", "matplotlib")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     from gpukde.cli.app import app
 
+    # Being told to stop then unwinds as Ctrl-C does, and so removes the temporary folders.
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
@@ -31,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"error: {mistake or 'out of memory'}")
     except OSError as failure:
         say(f"error: {os.fsdecode(failure.filename)}: {failure.strerror}." if failure.filename else f"error: {failure}")
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     return 1
 
 

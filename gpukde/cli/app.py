@@ -20,10 +20,8 @@ def option(*names: str, metavar: str | None = None, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV or TSV (also gzipped), Parquet or npy.")]
-X = Annotated[
-    list[str], option("-x", metavar="COLUMN", help="A column of numbers or times, or FIRST..LAST. Repeat it.")
-]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV or other text (also gzipped), xlsx, Parquet or npy.")]
+X = Annotated[list[str], option("-x", metavar="COLUMN", help="A column's name or number, or FIRST..LAST. Repeat it.")]
 Weights = Annotated[str | None, option(metavar="COLUMN", help="The column of sample weights.")]
 At = Annotated[Path | None, option(metavar="FILE", help="Estimate at the rows of this file, not on a grid.")]
 GridText = Annotated[

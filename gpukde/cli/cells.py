@@ -5,7 +5,6 @@ one bandwidth away stays exactly there.
 """
 
 import re
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from gpukde.cli.database import literal
@@ -33,15 +32,12 @@ class Reading(NamedTuple):
     expected: str
 
 
-def is_missing(text: str) -> bool:
-    return text.strip().lower() in MISSING
-
-
 def typed_reading(cell: str, sql_type: str) -> Reading | None:
     """Return the reading of a column that is stored as numbers or times."""
     if NUMBER_TYPES.fullmatch(sql_type):
         return Reading("number", f"coalesce({cell}::DOUBLE, 'nan')", "a finite number")
     if re.fullmatch(r"DATE|TIME(STAMP[A-Z_ ]*)?", sql_type):
+        cell += "::TIMESTAMPTZ" * sql_type.startswith("TIMESTAMPTZ")
         sql = f"CASE WHEN {cell} IS NULL THEN 'nan' ELSE coalesce(epoch_us({cell})::DOUBLE, 'inf') END"
         return Reading("clock" if sql_type == "TIME" else "date", sql, "a finite time")
     return None
@@ -53,15 +49,6 @@ def truth_reading(cell: str, example: str) -> Reading | None:
         return None
     sql = f"CASE lower(trim({cell})) WHEN 'true' THEN 1::DOUBLE WHEN 'false' THEN 0::DOUBLE END"
     return Reading("number", _or_missing(cell, sql), "true or false, as others in the column are")
-
-
-def decimal_mark(texts: Iterable[str]) -> str | None:
-    """Return the decimal mark shown by the first text that is a number under one mark only."""
-    for text in texts:
-        marks = possible_marks(text)
-        if len(marks) == 1:
-            return marks[0]
-    return None
 
 
 def possible_marks(text: str) -> list[str]:
@@ -79,14 +66,14 @@ def number_reading(cell: str, mark: str | None, usual: str) -> Reading:
     # DuckDB's cast takes underscores, and every point for a decimal one.
     barred = "_" if point and (mark or usual) == "." else "_."
     plain = " AND ".join(f"NOT contains({cell}, '{character}')" for character in barred)
-    quick = _cast(cell if point else f"replace({cell}, ',', '.')")
+    quick = cell if point else f"replace({cell}, ',', '.')"
     fits = f"regexp_full_match({text}, {literal(_number_pattern(mark or '.'))})"
     if mark is None:
         fits += f" AND NOT regexp_matches({cell}, '[,{'.' if usual == ',' else ''}]')"
     elif mark != usual:
         fits += rf" AND NOT regexp_full_match({text}, '[+-]?\d+\{other}\d+')"
     digits = f"replace(regexp_replace({text}, {literal(f'[{other}{GROUPING}]')}, '', 'g'), ',', '.')"
-    attempts = f"CASE WHEN {plain} THEN {quick} END, CASE WHEN {fits} THEN {_cast(digits)} END"
+    attempts = ", ".join(f"CASE WHEN {a} THEN TRY_CAST({b} AS DOUBLE) END" for a, b in [(plain, quick), (fits, digits)])
     expected = "a finite number" + ("" if point else " with a decimal comma, as others in the file are")
     return Reading("number", _or_missing(cell, attempts), expected)
 
@@ -147,10 +134,6 @@ def _year_first(text: str) -> str:
 
 def _with_times(date_format: str) -> list[str]:
     return [date_format, *(f"{date_format} {time}" for time in TIMES)]
-
-
-def _cast(text: str) -> str:
-    return f"TRY_CAST({text} AS DOUBLE)"
 
 
 def _or_missing(cell: str, attempts: str) -> str:

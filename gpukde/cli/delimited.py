@@ -1,113 +1,93 @@
-"""The layout of a CSV or TSV file: its separator, its header, and the line that each row is on."""
+"""A table in text: its separator, its header, and the line that each row is on."""
 
 import csv
-import gzip
 import re
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple
 
 from gpukde.cli.names import found_count
 
-# Commas come last, since they also stand in names and numbers.
-SEPARATORS = "\t;|,"
+# Commas come late, since they also stand in names and numbers.
+SEPARATORS = "\t;|, "
 HEADER_WITHIN_LINES = 200
-LONGEST_CELL = 2**21
-WORD = re.compile(r"\s*[^\s\d+.−-]")
+NUMERIC = re.compile(r"\s*[+−-]?[.,]?\d")
+csv.field_size_limit(2**21)
 
 
-@dataclass(frozen=True)
-class Layout:
-    """``header`` ends on line ``end``. ``plain_top`` is whether DuckDB would count those lines as we do."""
+class Layout(NamedTuple):
+    """The rows start below line ``above``."""
 
-    path: Path
     separator: str
     header: list[str]
-    end: int
-    plain_top: bool
-
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Yield each row below the header with the line that it starts on. Refuse a row that does not fit."""
-        width = len(self.header)
-        named = max(k for k, name in enumerate(self.header) if name.strip()) + 1
-        with open_text(self.path) as file:
-            reader, line = _reader(islice(file, self.end, None), self.separator, strict=True), self.end + 1
-            try:
-                for cells in reader:
-                    if (len(cells) < named and "".join(cells).strip()) or "".join(cells[width:]).strip():
-                        raise ValueError(
-                            f"{self.path}, line {line}: the header has {width} cells, and the row "
-                            f"{self.separator.join(cells)[:60]!r} has {len(cells)}. Mend or remove it; a cell that "
-                            f"holds {self.separator!r} needs quotes."
-                        )
-                    if len(cells) > 1 or width == 1 or named == 1:
-                        yield line, (cells + [""] * width)[:width]
-                    line = self.end + reader.line_num + 1
-            except csv.Error as failure:
-                raise ValueError(f"{self.path}, line {line}: a quote is not closed properly ({failure}).") from None
-
-    def write_tidy(self, target: Path) -> None:
-        """Write the rows alone as standard CSV, for a file that DuckDB's strict reader refuses or miscounts."""
-        with target.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file, delimiter=self.separator, lineterminator="\n").writerows(cells for _, cells in self.rows())
+    above: int
 
 
-def is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+def lines_of(text: str) -> Iterator[str]:
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        with (gzip.open if is_gzipped(path) else open)(path, "rt", encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as Parquet.") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as failure:
-        raise ValueError(f"{path} is not a whole gzip file: {failure}.") from None
-
-
-def find_layout(path: Path, wanted: Sequence[str]) -> Layout:
-    """Return the layout whose header holds most of the wanted columns; of several, the one with most words."""
-    with open_text(path) as file:
-        lines = list(islice(file, HEADER_WITHIN_LINES))
-        mixed_ends = isinstance(file.newlines, tuple)
-    filled = [number for number, line in enumerate(lines) if line.strip(SEPARATORS + ' \n"')]
-    if not filled:
-        raise ValueError(f"{path} is empty.")
-    layouts = []
-    for place, above in enumerate(filled):
-        separator = _separator(lines[above], [lines[number] for number in filled[place + 1 : place + 4]])
-        reader = _reader(iter(lines[above:]), separator)
-        try:
+def find_layout(path: Path, text: str, wanted: Sequence[str]) -> Layout:
+    """Return the layout of the line that names most of the wanted columns: of equals, the last above any data."""
+    lines = list(islice(lines_of(text), HEADER_WITHIN_LINES))
+    by_number, best, most, data_below = all(re.fullmatch(r"[\d.]+", name) for name in wanted), None, (-1, 0), False
+    for above, line in enumerate(lines):
+        present = [s for s in SEPARATORS[:-1] if s in re.sub(r'"[^"]*"', "", line)]
+        for separator in [*present, "\t", " "] if line.strip(SEPARATORS + '\n"') else ():
+            reader = _reader(iter([line.lstrip("# ") if separator == " " else line, *lines[above + 1 :]]), separator)
             cells = next(reader)
-        except csv.Error:
-            continue
-        if _word_count(cells) or cells == [str(k) for k in range(len(cells))]:
-            plain = not (
-                mixed_ends or reader.line_num > 1 or any('"' in line or line == "\n" for line in lines[:above])
-            )
-            layouts.append(Layout(path, separator, cells, above + reader.line_num, plain))
-    if not layouts:
-        raise ValueError(f"{path} has no header. Add a first line that names the columns.")
-    return max(layouts, key=lambda layout: (found_count(wanted, layout.header), _word_count(layout.header)))
+            numeric, found = [bool(NUMERIC.match(cell)) for cell in cells], found_count(wanted, cells)
+            is_header = not all(numeric) or cells == [str(k) for k in range(len(cells))]
+            if by_number and any(numeric) and line[0] != "#" and max(most[0], found * is_header) < len(wanted):
+                separator = next(iter(present), " ")
+                return Layout(separator, [str(k + 1) for k in range(len(_cells(line, separator)))], above)
+            # Where a name is mistyped, the message lists the line with most words.
+            score = found, 0 if found == len(wanted) or separator == " " else numeric.count(False)
+            if is_header and (score > most or (score == most and not data_below and best and best.above <= above)):
+                best, most, data_below = Layout(separator, cells, above + reader.line_num), score, False
+        if best and best.above <= above and len(cells := _cells(line, best.separator)) >= len(best.header):
+            data_below |= any(re.search(r"\d", cell) for cell in cells)
+        if data_below and most[0] == len(wanted):
+            break
+    if best is None:
+        raise ValueError(
+            f"{path} has no header. Name its columns by number, as in -x 1." if text.strip() else f"{path} is empty."
+        )
+    return best
 
 
-def _separator(line: str, following: Sequence[str]) -> str:
-    """Return the separator that this line shares with the next. A lone column gets one that no number holds."""
-    unquoted = re.sub(r'"[^"]*"', "", line)
-    shared = (s for s in SEPARATORS if s in unquoted and (not following or any(s in other for other in following)))
-    return next(shared, "\t")
+def numbered_rows(path: Path, text: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's line and then its cells. Refuse a row that does not fit, or that quotes have swallowed."""
+    separator, width, line = layout.separator, len(layout.header), layout.above + 1
+    named = max((k for k, name in enumerate(layout.header) if name.strip()), default=0) + 1
+    reader = _reader(islice(lines_of(text), layout.above, None), separator, strict=True)
+    try:
+        for cells in reader:
+            if (len(cells) < named and "".join(cells).strip()) or "".join(cells[width:]).strip():
+                raise ValueError(
+                    f"{path}, line {line}: the table has {width} columns, and the row {separator.join(cells)[:60]!r} "
+                    f"has {len(cells)}. Mend or remove it; a cell that holds {separator!r} needs quotes."
+                )
+            last = layout.above + reader.line_num
+            if last > line and sum(_is_row(part, layout) for part in separator.join(cells).split("\n")) > 1:
+                raise csv.Error(f"it takes in the rows down to line {last}")
+            if len(cells) > 1 or named == 1:
+                yield line, (cells + [""] * width)[:width]
+            line = last + 1
+    except csv.Error as failure:
+        raise ValueError(f"{path}, line {line}: a quote is not closed ({failure}). Remove or double it.") from None
 
 
-def _word_count(cells: Sequence[str]) -> int:
-    return sum(bool(WORD.match(cell)) for cell in cells)
+def _is_row(line: str, layout: Layout) -> bool:
+    cells = line.split(layout.separator)
+    return len(cells) == len(layout.header) and any(map(NUMERIC.match, cells))
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(_reader(iter([line]), separator), [])
 
 
 def _reader(lines: Iterator[str], separator: str, strict: bool = False) -> "csv._reader":  # type: ignore[name-defined]
-    csv.field_size_limit(LONGEST_CELL)
+    lines = (line.replace("\t", " ").strip() for line in lines) if separator == " " else lines
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)

@@ -57,12 +57,12 @@ def run(job: Job) -> None:
     estimator = options.estimator_class(job.command, {n: v for n, v in job.settings.items() if n not in ("log", "cdf")})
     usable_backend(job.settings["backend"])
     started = time.perf_counter()
-    x, y, weights, left_out = _read_training_rows(job)
+    x, y, weights, forms, left_out = _read_training_rows(job)
     _check_columns(job, x, y)
     parameters = options.parameters(job.settings, x)
     extras = {name: parameters.pop(name) for name in EXTRAS if name in parameters}
     axes = None if job.grid is None else options.grid_axes(job.grid, x)
-    at = _read_places(job, job.at, x) if job.at else None
+    at, others = _read_places(job, job.at, x, forms) if job.at else (None, [])
     read = time.perf_counter()
 
     model = _fitted(estimator(**parameters), x, y, weights)
@@ -83,9 +83,11 @@ def run(job: Job) -> None:
             shown = None if not job.grid else [*map(len, places.axes)] if places.averaged else places.axes
             save_picture(draft, job.command, model, x, y, shown, extras)
         if job.out:
-            writing.write_table(drafts.enter_context(writing.staged(job.out)), places.x, columns, places.on_grid)
+            writing.write_table(
+                drafts.enter_context(writing.staged(job.out)), [*places.x, *others], columns, places.on_grid
+            )
     if not job.out:
-        writing.print_table(places.x, columns, places.on_grid)
+        writing.print_table([*places.x, *others], columns, places.on_grid)
     _summarise(job, model, x, y, left_out, places, np.diff([started, read, estimated, time.perf_counter()]))
 
 
@@ -119,14 +121,14 @@ def _check_columns(job: Job, x: Sequence[Column], y: Sequence[Column]) -> None:
         raise ValueError("Times and numbers share no unit of distance. Use a bandwidth for each column.")
 
 
-def _read_training_rows(job: Job) -> tuple[list[Column], list[Column], Column | None, int]:
-    """Return x, y and the weights of the complete rows, and the number of other rows."""
+def _read_training_rows(job: Job) -> tuple[list[Column], list[Column], Column | None, Forms, str]:
+    """Return x, y and the weights of the complete rows, how cells were written, and a word on the other rows."""
     response: Role = "label" if job.command == "classify" else "y"
     names: list[tuple[str, Role]] = [(name, "x") for name in job.x]
     names += [(name, response) for name in job.y]
     if job.weights is not None:
         names.append((job.weights, "weights"))
-    columns = read_columns(job.file, names, job.forms)
+    columns, _, forms, gaps = read_columns(job.file, names, job.forms)
     complete = complete_rows(columns)
     if not len(complete):
         raise ValueError(f"{job.file} has no rows below its header.")
@@ -138,18 +140,20 @@ def _read_training_rows(job: Job) -> tuple[list[Column], list[Column], Column | 
     x, y, weights = ([column for column in columns if column.role == role] for role in ("x", response, "weights"))
     if len(weights) > 1:
         raise ValueError(f"--weights takes one column, not {len(weights)}.")
-    return x, y, weights[0] if weights else None, left_out
+    note = f", {left_out:,} left out for a missing value ({gaps})" if left_out else ""
+    return x, y, weights[0] if weights else None, forms, note
 
 
-def _read_places(job: Job, path: Path, x: Sequence[Column]) -> Places:
-    columns = read_columns(path, [(column.name, "x") for column in x], job.forms, keep_places=True)
+def _read_places(job: Job, path: Path, x: Sequence[Column], forms: Forms) -> tuple[Places, list[Column]]:
+    columns, others, *_ = read_columns(path, [(column.name, "x") for column in x], forms, whole=True)
     for found, fitted in zip(columns, x, strict=True):
         if found.kind != fitted.kind and not np.isnan(found.values).all():
             raise ValueError(
                 f"Column {found.name!r} holds {KIND_NAMES[fitted.kind]} in {job.file} "
                 f"but {KIND_NAMES[found.kind]} in {path}."
             )
-    return Places([replace(found, kind=fitted.kind) for found, fitted in zip(columns, x, strict=True)], on_grid=False)
+    columns = [replace(found, kind=fitted.kind) for found, fitted in zip(columns, x, strict=True)]
+    return Places(columns, on_grid=False), others
 
 
 def _fitted(model: Any, x: Sequence[Column], y: Sequence[Column], weights: Column | None) -> Any:
@@ -167,11 +171,9 @@ def _fitted(model: Any, x: Sequence[Column], y: Sequence[Column], weights: Colum
 
 
 def _summarise(
-    job: Job, model: Any, x: Sequence[Column], y: Sequence[Column], left_out: int, places: Places, seconds: np.ndarray
+    job: Job, model: Any, x: Sequence[Column], y: Sequence[Column], left_out: str, places: Places, seconds: np.ndarray
 ) -> None:
-    lines = {
-        "rows": f"{len(x[0].values):,} used" + (f", {left_out:,} left out for a missing value" if left_out else "")
-    }
+    lines = {"rows": f"{len(x[0].values):,} used{left_out}"}
     if places.on_grid:
         lines["grid"] = " x ".join(f"{len(axis):,}" for axis in places.axes) + ", cell means" * places.averaged
     else:

@@ -1,10 +1,8 @@
 """The named columns of a file as arrays, with nothing guessed that the file leaves open."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,37 +10,42 @@ import numpy as np
 
 from gpukde.cli import cells, labels
 from gpukde.cli.cells import Kind, Reading
+from gpukde.cli.database import literal
 from gpukde.cli.names import locate
 from gpukde.cli.sources import Source, open_source
 
 Role = Literal["x", "y", "label", "weights"]
 
 EXAMPLE_CELLS = 2000
+MOST_GAPS = 5
+LAST_ROWS = 12
+SUMMARY = re.compile(r"\b((sub)?tota+l[es]?|sum(m?[ae])?|somme|gesamt\w*|mean|average|median|min|max)(imum)?\b", re.I)
 
 
 class Forms(NamedTuple):
-    """What the user has said of how cells are written."""
+    """What the user has said of how cells are written, and then what the training file has shown."""
 
     decimal: str | None = None
     date_format: str | None = None
     exact_labels: bool = False
+    separator: str = ""
+    shown_decimal: str | None = None
+    shown_order: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """``values`` are float64, NaN where missing. For labels they are positions in ``classes``."""
+    """``values`` are float64, NaN where missing. For labels they are positions in ``classes``.
+
+    A column that is only passed on holds its cells as text, and has an ``sql_type``.
+    """
 
     name: str
     values: np.ndarray
     kind: Kind = "number"
     classes: Sequence[str] | None = None
     role: Role = "x"
-
-    @cached_property
-    def total(self) -> float:
-        """NaN if a value is missing, which spares a whole column further passes."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            return float(self.values.sum())
+    sql_type: str | None = None
 
     def take(self, rows: np.ndarray | slice) -> "Column":
         return replace(self, values=self.values[rows])
@@ -62,46 +65,61 @@ class _Wanted:
         return f"c{self.position}"
 
 
-def read_columns(
-    path: Path, names: Sequence[tuple[str, Role]], forms: Forms, keep_places: bool = False
-) -> list[Column]:
-    """Return the named columns. Wholly empty rows are dropped; with ``keep_places``, only those at the end."""
+class Contents(NamedTuple):
+    """``gaps`` says where the first rows that miss a value are."""
+
+    columns: list[Column]
+    others: list[Column]
+    forms: Forms
+    gaps: str
+
+
+def read_columns(path: Path, names: Sequence[tuple[str, Role]], forms: Forms, whole: bool = False) -> Contents:
+    """Return the named columns without the empty rows; or the ``whole`` table, without those at the end."""
     with open_source(path, [name for name, _ in names]) as source:
         wanted = [_Wanted(*found, role) for name, role in names for found in locate(name, source.header, path)]
-        _refuse_repeats(wanted)
-        columns = _Reader(source, wanted, forms).read()
-        if np.isnan(columns[0].total) and _all_missing(columns).any():
-            empty = source.empty_rows()
-            if empty is not None:
-                kept = np.logical_or.accumulate(~empty[::-1])[::-1] if keep_places else ~empty
-                columns = [column.take(kept) for column in columns]
-        if any(map(_ends_in_its_sum, columns)) and (place := source.totals_row()):
-            raise ValueError(f"{place} is a row of totals, not an observation. Remove it.")
-        return columns
-
-
-def _all_missing(columns: Sequence[Column]) -> np.ndarray:
-    return np.logical_and.reduce([np.isnan(column.values) for column in columns])
+        places = [(w.position, w.role == "weights") for w in wanted]
+        if twice := [w.name for k, w in enumerate(wanted) if places[k] in places[:k]]:
+            raise ValueError(f"The column {twice[0]!r} is named twice. Each of -x and -y needs a column of its own.")
+        reader, others = _Reader(source, wanted, forms), []
+        columns = reader.read()
+        if not whole:
+            _refuse_summaries(source, columns)
+        elif rest := [k for k, name in enumerate(source.header) if name.strip() and (k, False) not in places]:
+            texts = zip(rest, source.select([f"coalesce(c{k}::VARCHAR, '')" for k in rest]), strict=True)
+            others = [Column(source.header[k].strip(), text, sql_type=source.types[k]) for k, text in texts]
+        gaps = ~complete_rows(columns)
+        if source.separator and gaps.any():
+            [filled] = source.select([f"trim(concat({', '.join(f'c{k}' for k in range(len(source.header)))})) != ''"])
+            kept = np.logical_or.accumulate(filled[::-1])[::-1] if whole else filled
+            columns, others = ([column.take(kept) for column in part] for part in (columns, others))
+            gaps &= kept
+        lines = [str(source.lines[row]) for row in np.flatnonzero(gaps)[: MOST_GAPS + 1]]
+        listed = (
+            f"{source.unit}{'s' * (len(lines) > 1)} {', '.join(lines[:MOST_GAPS])}{', ...' * (len(lines) > MOST_GAPS)}"
+        )
+        return Contents(columns, others, reader.forms, listed)
 
 
 def complete_rows(columns: Sequence[Column]) -> np.ndarray:
-    complete = np.ones(len(columns[0].values), dtype=bool)
-    for column in columns:
-        if np.isnan(column.total):
-            complete &= ~np.isnan(column.values)
-    return complete
+    return ~np.logical_or.reduce([np.isnan(column.values) for column in columns])
 
 
 class _Reader:
     """Learns how cells are written from the first rows, and from a later cell if those rows do not tell."""
 
     def __init__(self, source: Source, wanted: list[_Wanted], forms: Forms) -> None:
-        self.source, self.wanted, self.forms = source, wanted, forms
+        # A lone column shows no separator, and a file with another one may well have another decimal mark.
+        separator = source.separator if len(source.header) > 1 else forms.separator or source.separator
+        self.inherited = forms.shown_decimal if separator == forms.separator else None
+        # Where semicolons separate cells, points usually separate thousands.
+        self.usual = forms.decimal or self.inherited or ("," if separator == ";" or forms.shown_decimal == "," else ".")
+        self.source, self.wanted, self.forms = source, wanted, forms._replace(separator=separator)
         texts = [w for w in wanted if w.role != "label" and source.types[w.position] == "VARCHAR"]
         if texts:
             limit = f"LIMIT {max(EXAMPLE_CELLS // len(texts), 50)}"
             for w, head in zip(texts, source.select([f"coalesce({w.cell}, '')" for w in texts], limit), strict=True):
-                w.examples = [text for text in head if not cells.is_missing(text)]
+                w.examples = [text for text in head if text.strip().lower() not in cells.MISSING]
 
     def read(self) -> list[Column]:
         readings = self._readings()
@@ -113,22 +131,17 @@ class _Reader:
                 return [self._column(*each) for each in zip(self.wanted, readings, results, strict=True)]
             row, way, k = min((*fault, k) for k, fault in enumerate(faults) if fault)
             text = self.source.cell(row, self.wanted[k].position)
-            self.wanted[k].examples += [text, *self._unread(self.wanted[k], readings[k][way])]
+            unread = f"WHERE isinf({readings[k][way].sql}) LIMIT 1000"
+            self.wanted[k].examples += list(self.source.select([f"{self.wanted[k].cell}::VARCHAR"], unread)[0])
             if (learnt := self._readings()) == readings:
                 raise ValueError(self._unreadable(self.wanted[k], row, text, readings[k][way]))
             readings = learnt
 
-    def _unread(self, wanted: _Wanted, reading: Reading) -> list[str]:
-        """Return cells that might settle a decimal mark which is still open."""
-        if self._mark() or reading.kind != "number":
-            return []
-        return list(self.source.select([f"{wanted.cell}::VARCHAR"], f"WHERE isinf({reading.sql}) LIMIT 1000")[0])
-
-    def _mark(self) -> str | None:
-        return self.forms.decimal or cells.decimal_mark(text for w in self.wanted for text in w.examples)
-
     def _readings(self) -> list[list[Reading]]:
-        mark = self._mark()
+        """The first cell that is a number under one decimal mark only settles the mark."""
+        marks = (cells.possible_marks(text) for w in self.wanted for text in w.examples)
+        mark = self.forms.decimal or next((found[0] for found in marks if len(found) == 1), self.inherited)
+        self.forms = self.forms._replace(shown_decimal=mark)
         return [self._ways(wanted, mark) for wanted in self.wanted]
 
     def _ways(self, wanted: _Wanted, mark: str | None) -> list[Reading]:
@@ -146,22 +159,20 @@ class _Reader:
             ways = cells.time_readings(cell, wanted.examples[0])
             if self.forms.date_format:
                 given = cells.format_reading(cell, self.forms.date_format)
-                if len(ways) > 1 or self._reads_example(given, wanted):
+                trial = f"SELECT isfinite({given.sql}) FROM (SELECT {literal(wanted.examples[0])} AS {wanted.cell})"
+                if len(ways) > 1 or self.source.connection.sql(trial).fetchall()[0][0]:
                     return [given]
             if ways:
                 return ways
-        # Where semicolons separate cells, points usually separate thousands.
-        usual = self.forms.decimal or ("," if self.source.separator == ";" else ".")
-        return [cells.number_reading(cell, mark, usual)]
-
-    def _reads_example(self, reading: Reading, wanted: _Wanted) -> bool:
-        query = f"SELECT isfinite({reading.sql}) FROM (SELECT ? AS {wanted.cell})"
-        return self.source.connection.execute(query, [wanted.examples[0]]).fetchall()[0][0]
+        return [cells.number_reading(cell, mark, self.usual)]
 
     def _column(self, wanted: _Wanted, readings: list[Reading], results: list[np.ndarray]) -> Column:
         if wanted.role == "label":
             return self._labels(wanted, results[0])
-        whole = [values for values in results if len(results) == 1 or not np.isinf(values).any()]
+        ways = [way for way, values in enumerate(results) if len(results) == 1 or not np.isinf(values).any()]
+        if len(results) > len(ways):
+            self.forms = self.forms._replace(shown_order=ways[0])
+        whole = [results[way] for way in ways if len(ways) == 1 or self.forms.shown_order in (None, way)]
         if len(whole) > 1 and len(differing := np.flatnonzero(abs(whole[0] - whole[1]) > 0)):
             text = self.source.cell(differing[0], wanted.position)
             dash = "-" if "-" in text[:3] else "/"
@@ -184,7 +195,7 @@ class _Reader:
         return Column(wanted.name, codes, classes=classes, role="label")
 
     def _place(self, wanted: _Wanted, row: int) -> str:
-        return f"{self.source.place(row, wanted.position)}, column {wanted.name!r}"
+        return f"{self.source.place(row)}, column {wanted.name!r}"
 
     def _unreadable(self, wanted: _Wanted, row: int, text: str, reading: Reading) -> str:
         start = f"{self._place(wanted, row)}: {text[:60]!r}"
@@ -203,17 +214,13 @@ def _first_fault(results: Sequence[np.ndarray]) -> tuple[int, int] | None:
     return max((int(rows.argmax()), way) for way, rows in enumerate(unread))
 
 
-def _refuse_repeats(wanted: Sequence[_Wanted]) -> None:
-    seen = set()
-    for w in wanted:
-        if (w.position, w.role == "weights") in seen:
-            raise ValueError(f"The column {w.name!r} is named twice. Each of -x and -y needs a column of its own.")
-        seen.add((w.position, w.role == "weights"))
-
-
-def _ends_in_its_sum(column: Column) -> bool:
-    values = column.values
-    if column.kind != "number" or column.classes is not None or len(values) < 3 or not abs(values[-1]) > 0:
-        return False
-    total = np.nansum(values) if np.isnan(column.total) else column.total
-    return math.isclose(total / 2, values[-1], rel_tol=0.005)
+def _refuse_summaries(source: Source, columns: Sequence[Column]) -> None:
+    """Refuse a row near the end that calls itself a total or a mean, and holds that of the rows above."""
+    count, numbers = len(columns[0].values), [c.values for c in columns if c.kind == "number" and c.classes is None]
+    for row in range(max(count - LAST_ROWS, 2), count) if SUMMARY.search(source.ending) else ():
+        line = source.ending.rstrip("\n").split("\n")[source.lines[row] - source.lines[-1] - 1 :][0]
+        for values in numbers if SUMMARY.search(line) else ():
+            if len(above := values[:row][~np.isnan(values[:row])]) and values[row]:
+                figures = above.sum(), above.sum() / 2, above.mean(), np.median(above), above.min(), above.max()
+                if np.isclose(figures, values[row], rtol=0.005, atol=0).any():
+                    raise ValueError(f"{source.place(row)} is a row of totals, not an observation. Remove it.")

@@ -57,7 +57,9 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 def write_table(path: Path, x: Sequence[Column], estimates: Sequence[Column], on_grid: bool) -> None:
-    """Write the x columns and then the estimates. On a grid ``x`` holds the axes, which npz keeps as they are."""
+    """Write the input's columns and then the estimates. On a grid ``x`` holds the axes, which npz keeps as they are."""
+    taken = {column.name.lower() for column in x if column.sql_type}
+    estimates = [replace(c, name=f"{c.name}_estimate") if c.name.lower() in taken else c for c in estimates]
     suffix = next(suffix for suffix in TABLE_FORMATS if path.name.lower().endswith(suffix))
     if suffix == ".npz":
         shape = [len(column.values) for column in x] if on_grid else [-1]
@@ -71,6 +73,8 @@ def write_table(path: Path, x: Sequence[Column], estimates: Sequence[Column], on
     listed = []
     for k, (column, name) in enumerate(zip(columns, names, strict=True)):
         typed = column if column.classes is None else replace(column, classes=list(map(shown, column.classes)))
+        if column.sql_type == "VARCHAR":
+            columns[k] = replace(column, values=np.array(list(map(shown, column.values)), dtype=object))
         listed.append(f"{_typed(f'c{k}', typed)} AS {identifier(name)}")
     with database(f"{path.name} cannot be written") as connection:
         connection.register("result", {f"c{k}": np.ascontiguousarray(c.values) for k, c in enumerate(columns)})
@@ -94,6 +98,8 @@ def spreadsheet_text(text: str) -> str:
 
 def _typed(cell: str, column: Column) -> str:
     """DuckDB reads NumPy's NaN as NULL, which is written as an empty cell."""
+    if column.sql_type:
+        return f"nullif({cell}::VARCHAR, '')::{column.sql_type}"
     if column.classes is not None:
         return f"[{', '.join(map(literal, column.classes))}][{cell}::BIGINT + 1]"
     if column.kind == "number":
@@ -111,7 +117,7 @@ def _write_arrays(path: Path, columns: Sequence[Column]) -> None:
     names = _distinct([re.sub(r"[/\\]", "_", column.name) for column in columns])
     with zipfile.ZipFile(path, "w") as archive:
         for name, column in zip(names, columns, strict=True):
-            array = as_times(column.values, column.kind)
+            array = column.values.astype(str) if column.sql_type else as_times(column.values, column.kind)
             if column.classes is not None:
                 array = np.array([*column.classes, ""])[np.nan_to_num(array, nan=-1).astype(int)]
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
