@@ -28,10 +28,11 @@ class Nearest:
 def check_bandwidth(bandwidth: object, d: int) -> np.ndarray:
     """Return a number, one number per column or a covariance matrix as an array of shape (d,) or (d, d)."""
     forms = f"a positive number, {d} of them (one per column) or a {d}x{d} covariance matrix"
+    listed = as_lists(bandwidth)
     try:
         if isinstance(bandwidth, str | bool | None):
             raise TypeError
-        value = np.array(as_lists(bandwidth), dtype=np.float64)
+        value = np.array(listed, dtype=np.float64)
     except (TypeError, ValueError):
         raise ValueError(f"bandwidth must be {forms}, got {bandwidth!r}.") from None
     if value.shape not in ((), (d,), (d, d)):

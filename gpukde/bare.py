@@ -10,10 +10,11 @@ from gpukde.bandwidth import Window, check_bandwidth
 from gpukde.fitting.base import weighted_sample
 from gpukde.fitting.batches import batch_size, joined
 from gpukde.fitting.streaming import table_shape
+from gpukde.frames import check_labels, column_labels
 from gpukde.inputs import Library, check_rtol, check_same_rows, read_table
 from gpukde.kernels import get_kernel
 from gpukde.metrics import norm_exponent
-from gpukde.names import by_label, column_names
+from gpukde.names import by_label
 from gpukde.sums import Queries, Term
 
 LOG_UNDERFLOW = -720.0
@@ -38,10 +39,8 @@ def kernel_sum(
     """
     profile, p, rtol, engine = get_kernel(kernel), norm_exponent(metric), check_rtol(rtol), get_backend(backend)
     (m, d), n = table_shape(queries), table_shape(points)[0]
-    names = column_names(points) if hasattr(points, "columns") else None
-    if names and hasattr(queries, "columns") and column_names(queries) != names:
-        raise ValueError(f"queries must have the columns of points, in their order: {names}.")
-    bandwidth = by_label(bandwidth, names, "bandwidth")
+    check_labels(column_labels(queries), labels := column_labels(points), "queries", "points")
+    bandwidth = by_label(bandwidth, labels and list(map(str, labels)), "bandwidth")
     columns = d + 1 + table_shape(values)[1]
     part = partial(kernel_sum, bandwidth=bandwidth, kernel=kernel, metric=metric, rtol=rtol, backend=backend)
     if size := batch_size(engine, m, columns):

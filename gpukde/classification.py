@@ -16,6 +16,7 @@ from gpukde.fitting.streaming import is_streamed
 from gpukde.fitting.supervised import SupervisedEstimator
 from gpukde.grid import Grid
 from gpukde.inputs import Library, is_dask, read_weights
+from gpukde.limits import require_memory
 from gpukde.selection import Loss
 from gpukde.selection.criteria import SquaredError
 from gpukde.statistics.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
@@ -25,6 +26,7 @@ from gpukde.sums import Array, Sample, Summable, Sums
 LEAST_STAKE = 1e-6
 # A smaller probability is rounding.
 LEAST_SHARE = 1e-6
+MOST_SELECTED_CLASSES = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,11 +151,12 @@ class KernelClassifier(AccuracyMixin, SupervisedEstimator):
         xp = backend.xp
         self.classes_, codes = read_labels(y, n, backend, weights, type(self).__name__)
         self._costs, count = check_loss(self.loss, self.classes_), len(self.classes_)
-        if (needed := entry_bytes * n * count) > 2**27 and needed > backend.free_memory():
+        found, remedy = f"y has {count:,} classes", "Merge classes, or use KNeighborsClassifier."
+        if count > MOST_SELECTED_CLASSES and isinstance(getattr(self.bandwidth, "k", self.bandwidth), str):
             raise ValueError(
-                f"y has {count:,} classes, whose sums over {n:,} rows need {needed / 2**30:,.1f} GiB, more than is "
-                "free. Merge classes, or use KNeighborsClassifier."
+                f"{found}, and a selector takes at most {MOST_SELECTED_CLASSES:,}. Give a bandwidth. {remedy}"
             )
+        require_memory(backend, entry_bytes * n * count, f"{found}, to be summed over {n:,} rows", remedy)
         self._frequencies = backend.to_host(xp.bincount(codes, weights, count)).astype(np.float64)
         return codes == xp.arange(count)[:, None]
 

@@ -14,8 +14,10 @@ from gpukde.bandwidth import column_widths
 from gpukde.fitting.base import weighted_sample
 from gpukde.fitting.batches import by_rows, by_slabs
 from gpukde.fitting.confined import ConfinedEstimator
+from gpukde.fitting.streaming import table_shape
 from gpukde.grid import Grid
-from gpukde.inputs import Library, is_dask, read_table, read_weights
+from gpukde.inputs import Library, is_dask, read_numbers, read_table, read_weights, refuse_transposed
+from gpukde.limits import require_memory
 from gpukde.metrics import norm_exponent
 from gpukde.selection import select_density
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores
@@ -26,6 +28,8 @@ from gpukde.sums.folded import Folded
 
 LOG_SMALLEST_DENSITY = math.log(1e-300)
 LOG2_LEVEL_DRAWS = 16
+# The work holds a few copies of its result.
+DRAW_BYTES, CELL_BYTES = 32, 40
 LEVEL_RTOL = 1e-4
 CRITERIA = {"lscv": least_squares_scores, "mlcv": likelihood_scores}
 
@@ -76,6 +80,7 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         """Take the rows of X, (n, d) or (n,), and choose the bandwidth if a selector is named. ``y`` is ignored."""
         self._read_settings()
         p = norm_exponent(self.metric)
+        refuse_transposed(*(table_shape(X) if hasattr(X, "shape") else table_shape(read_numbers(X, "X"))))
         sample: Summable
         if chunks := self._read_chunks(X, sample_weight):
             sample = self._confined(chunks[0], self.bounds)
@@ -128,6 +133,8 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
             return self._node_densities(axes)
         if min(map(len, axes)) < 2:
             raise ValueError("average=True needs at least 2 nodes along each axis, since cells meet between them.")
+        cells = math.prod(map(len, axes))
+        require_memory(self._sample.backend, CELL_BYTES * cells, f"grid has {cells:,} cells", "Use fewer nodes.")
         axes = tuple(map(cell_centres, axes)) if picked else axes
         means = cell_means(self._sample, window, self._domain, axes, self._rtol, self._on_axes)
         return replace(self._grid(axes, means.ravel()), averaged=True)
@@ -160,6 +167,9 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         distribution = self._distribution("sample")
         if isinstance(n_samples, bool) or not isinstance(n_samples, Integral) or n_samples < 0:
             raise ValueError(f"n_samples must be an integer, zero or more, got {n_samples!r}.")
+        needed = DRAW_BYTES * int(n_samples) * (self.n_features_in_ + 1)
+        for backend in {HOST, self._sample.backend}:
+            require_memory(backend, needed, f"n_samples is {n_samples:,}", "Draw fewer at a time.")
         return self._export(distribution.random(int(n_samples), np.random.default_rng(random_state)))
 
     def level(self, mass: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukde.backends.host.backend import host_array
 from gpukde.names import as_lists
 
 CLUSTER_VALUES = 5
@@ -33,8 +34,7 @@ class Grid:
         """Return an ``xarray.DataArray`` on the host, with one named coordinate per axis."""
         import xarray
 
-        on_host = isinstance(self.values, np.ndarray)
-        values = self.values if on_host else np.from_dlpack(self.values, device="cpu")
+        values = host_array(self.values)
         dims = (*self.names, "output")[: values.ndim]
         return xarray.DataArray(values, coords=dict(zip(self.names, self.axes, strict=True)), dims=dims)
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils.validation import check_array
 
-from gpukde.backends import HOST
+from gpukde.backends.host.backend import DLPACK_HOST_DEVICES, host_array
 from gpukde.backends.protocol import Backend
-from gpukde.names import column_names, describe_column
+from gpukde.frames import as_frame, column_names, dates_message, frame_numbers
+from gpukde.names import describe_column, refuse_gradient
 from gpukde.sums import Array
 
 TIGHTEST_RTOL = 1e-12
 LOOSEST_RTOL = 0.1
-DLPACK_HOST_DEVICES = (1, 3)
 
 
 class Table(NamedTuple):
@@ -44,9 +44,13 @@ class Library(NamedTuple):
         )
 
     def export(self, backend: Backend, result: Array) -> Any:
-        """Return a result as this library's array. Data frames, lists and NumPy arrays get NumPy arrays."""
+        """Return a result as this library's array. Data frames, lists and NumPy arrays get NumPy arrays.
+
+        So does JAX while it would round to float32.
+        """
         module = sys.modules.get(self.package or "")
-        if module is None or not hasattr(module, "from_dlpack"):
+        rounds = self.package == "jax.numpy" and module and not sys.modules["jax"].config.jax_enable_x64
+        if rounds or module is None or not hasattr(module, "from_dlpack"):
             return backend.to_host(result)
         result = (np if isinstance(result, np.ndarray) else backend.xp).ascontiguousarray(result)
         if not self.on_device:
@@ -59,19 +63,29 @@ class Library(NamedTuple):
 
 def is_foreign(array: Any) -> bool:
     """Whether this is another library's array, to be read through DLPack."""
-    return hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+    return hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray) and hasattr(array, "dtype")
 
 
 def is_on_device(array: Any) -> bool:
-    return is_foreign(array) and hasattr(array, "dtype") and Library.of(array).on_device
+    return is_foreign(array) and Library.of(array).on_device
 
 
-def on_host(array: Any) -> Any:
-    """Return a device array or a Dask array as a NumPy array, and anything else as it is."""
-    if is_dask(array):
-        return array.compute()
+def on_host(array: Any, name: str = "y") -> Any:
+    """Return another library's array, frame or series as a NumPy array, and anything else as it is."""
+    array = array.compute() if is_dask(array) else array
+    if np.ma.is_masked(array):
+        raise ValueError(f"{name} has masked entries. Drop such rows.")
+    if (frame := as_frame(array)) is not None:
+        return frame.to_numpy()
+    return host_array(_plain_tensor(array)) if is_foreign(array) else array
+
+
+def _plain_tensor(array: Any) -> Any:
+    """Return an array that DLPack can carry to NumPy and CuPy, which have no floats of unusual widths."""
     array = array.detach() if hasattr(array, "detach") else array
-    return HOST.asarray(array) if is_on_device(array) else array
+    if "bfloat" in (dtype := str(array.dtype)) or "float8" in dtype:
+        return array.float() if hasattr(array, "float") else array.astype("float32")
+    return array
 
 
 def is_dask(array: Any) -> bool:
@@ -79,7 +93,7 @@ def is_dask(array: Any) -> bool:
 
 
 def is_mapped(array: Any) -> bool:
-    """Whether this is a read-only memory map, which is used where it lies."""
+    """Whether this is a read-only memory map, which is read where it lies if it is large."""
     return isinstance(array, np.memmap) and not array.flags.writeable
 
 
@@ -93,7 +107,7 @@ def read_table(data: Any, name: str, backend: Backend, *, copy: bool = False, al
     """Return ``data`` as a table, a 1-D array as one column. ``name`` is the argument's, for messages."""
     array = read_numbers(data, name, allow_empty)
     flat = array.ndim < 2
-    array = backend.fetch(array)() if is_mapped(data) and array.ndim else backend.asarray(array, copy)
+    array = backend.asarray(array, copy)
     array = array.reshape(-1, 1) if flat else array
     n, d = array.shape
     if d == 0 or (n == 0 and not allow_empty):
@@ -128,7 +142,16 @@ def check_weight_range(least: float, greatest: float) -> None:
 
 def check_same_rows(name: str, rows: int, n: int, other: str = "X") -> None:
     if rows != n:
-        raise ValueError(f"{name} has {rows} rows but {other} has {n}: inconsistent numbers of samples.")
+        hint = f" If {other} has a row for each variable, transpose it." * (rows > 5 * n)
+        raise ValueError(f"{name} has {rows} rows but {other} has {n}: inconsistent numbers of samples.{hint}")
+
+
+def refuse_transposed(n: int, d: int) -> None:
+    if d > max(20, 10 * n, n * n):
+        raise ValueError(
+            f"X has {n} rows and {d:,} columns, so it looks transposed. Unlike SciPy, gpukde takes a row for each "
+            "observation: pass X.T."
+        )
 
 
 def read_numbers(data: Any, name: str, allow_empty: bool = False) -> Any:
@@ -149,7 +172,8 @@ def _numbers(data: Any, name: str, allow_empty: bool) -> Any:
     if is_foreign(data):
         if "complex" in str(getattr(data, "dtype", "")):
             raise ValueError(f"Complex data not supported in {name}.")
-        return data.detach() if hasattr(data, "detach") else data
+        refuse_gradient(data, name)
+        return _plain_tensor(data)
     if isinstance(data, np.ma.MaskedArray):
         data = np.ma.filled(data.astype(np.float64), np.nan)
     if type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "fiub" and data.size:
@@ -160,10 +184,12 @@ def _numbers(data: Any, name: str, allow_empty: bool) -> Any:
         return np.array([data])
     if data is None:
         raise ValueError(f"{name} is None: an array is needed.")
+    if (frame := as_frame(data)) is not None:
+        return frame_numbers(frame, name)
+    if hasattr(data, "collect"):
+        raise ValueError(f"{name} is a lazy frame, and here its rows are needed. Collect it first.")
     if _holds_dates(data):
-        raise ValueError(
-            f"{name} holds dates or durations. Convert them to numbers in a unit of your choice, such as days."
-        )
+        raise ValueError(dates_message(name))
     try:
         return check_array(
             data,
@@ -176,25 +202,16 @@ def _numbers(data: Any, name: str, allow_empty: bool) -> Any:
         )
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{name} must hold numbers only{_first_not_numeric(data)}: {error}") from None
+        raise kind(f"{name} must hold numbers only: {error}") from None
 
 
 def _holds_dates(data: Any) -> bool:
     """NumPy would turn dates into numbers silently, each array in a unit of its own."""
     if isinstance(data, list | tuple) and data:
         return any(map(_holds_dates, data[0] if isinstance(data[0], list | tuple) else data[:1]))
-    dtypes = data.dtypes if hasattr(data, "columns") else [getattr(data, "dtype", type(data).__name__)]
-    dtypes = (getattr(getattr(dtype, "categories", None), "dtype", dtype) for dtype in dtypes)
-    return any(str(dtype).lower().startswith(("date", "time", "duration", "period")) for dtype in dtypes)
-
-
-def _first_not_numeric(data: Any) -> str:
-    for column in getattr(data, "columns", ()):
-        try:
-            np.asarray(data[column], dtype=np.float64)
-        except (TypeError, ValueError):
-            return f", so encode or drop column {column!r}"
-    return ""
+    dtype = getattr(data, "dtype", getattr(data, "type", type(data).__name__))
+    dtype = getattr(getattr(dtype, "categories", None), "dtype", dtype)
+    return str(dtype).lower().startswith(("date", "time", "duration", "period"))
 
 
 def not_finite(

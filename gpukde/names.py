@@ -1,23 +1,25 @@
 """The names of users' columns, and settings that have an entry for each."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-
-def column_names(table: Any) -> list[str] | None:
-    """Return the names of a data frame's columns, or a series' own name."""
-    if hasattr(table, "columns"):
-        return [str(name) for name in table.columns]
-    is_series = hasattr(table, "to_frame") and table.name not in (None, "")
-    return [str(table.name)] if is_series else None
 
 
 def describe_column(k: int, names: Sequence[str] | None) -> str:
     return f"column {k}" if names is None else f"column {names[k]!r}"
 
 
+def refuse_gradient(array: Any, name: str) -> None:
+    """Results are no part of PyTorch's graph, so ``backward()`` would silently leave this path out."""
+    if getattr(array, "requires_grad", False) is True and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, and gpukde gives none. Call detach() on it, or use no_grad().")
+    if type(array).__name__.endswith("Tracer"):
+        raise ValueError(f"{name} is being traced by JAX. Call gpukde outside jit, grad and vmap.")
+
+
 def as_lists(setting: Any) -> Any:
     """Return an array of any library, on any device, as nested lists, and anything else as it is."""
+    refuse_gradient(setting, "A setting")
     return setting.tolist() if hasattr(setting, "tolist") else setting
 
 

@@ -25,6 +25,8 @@ from gpukde.sums import Array, Queries, Summable
 from gpukde.sums.nodes import Nodes
 from gpukde.sums.quantiles import TIE, in_order, kernel_quantiles
 
+MOST_QUANTILES = 10_000
+
 
 def check_quantile(quantile: Any) -> np.ndarray:
     """Return one quantile as an array of shape (), or several as one of shape (T,)."""
@@ -34,6 +36,8 @@ def check_quantile(quantile: Any) -> np.ndarray:
         levels = np.empty(0)
     if not (levels.dtype.kind == "f" and levels.ndim < 2 and levels.size and ((levels > 0) & (levels < 1)).all()):
         raise ValueError(f"quantile must be a number strictly between 0 and 1, or a list of them, got {quantile!r}.")
+    if levels.size > MOST_QUANTILES:
+        raise ValueError(f"quantile has {levels.size:,} entries, and the limit is {MOST_QUANTILES:,}.")
     return levels
 
 
@@ -51,7 +55,7 @@ def read_exact_response(y: Any, n: int, backend: Backend, levels: np.ndarray, ow
 
 def pinball_d2(y: Any, predicted: Any, levels: Sequence[float], sample_weight: Any) -> float:
     """Return D² averaged over the levels, which lie along the last axis of ``predicted`` if there are several."""
-    truth, weights, predicted = on_host(y), on_host(sample_weight), np.asarray(on_host(predicted))
+    truth, weights, predicted = on_host(y), on_host(sample_weight, "sample_weight"), np.asarray(on_host(predicted))
     if np.isnan(predicted).any():
         return math.nan
     columns = predicted.reshape(len(predicted), -1, len(levels)).transpose(2, 0, 1)

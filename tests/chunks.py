@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gpukde import limits
 from gpukde.sums.chunked import source
 from gpukde.sums.chunked.shared import SharedPlanner
 
@@ -17,6 +18,7 @@ def mapped(folder, array, name="X"):
 def shrink_memory(monkeypatch, engine, rows, columns):
     """Leave the backend so little memory that a chunk holds this many rows."""
     monkeypatch.setattr(source, "SMALL_BYTES", 0)
+    monkeypatch.setattr(limits, "SMALL_BYTES", 0)
     monkeypatch.setattr(source, "LEAST_ROWS", 4)
     monkeypatch.setattr(engine, "free_memory", lambda: 4 * rows * source.row_bytes(columns))
 

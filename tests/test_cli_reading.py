@@ -34,7 +34,7 @@ VARIANTS = {
     "line break in a name": CLEAN.replace("soil type", '"soil\ntype"'),
     "line break in a cell": CLEAN.replace("b, c", "b\nc"),
     "line break in the first row of an untidy file": CLEAN.replace(",a\n", ',"a\r\nb"\n'),
-    "line break in the first column": 'id,east,soil type,depth\n"a\nb",1234.5,clay,12\n,-0.25,sand,1500\n,987.125,clay,11',
+    "line break in an id": 'id,east,soil type,depth\n"a\nb",1234.5,clay,12\n,-0.25,sand,1500\n,987.125,clay,11',
     "empty rows": CLEAN.replace(",a\n", ",a\n\n,,,\n   \n") + ",,,\n\n",
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators below the header": HEADER + "\n" + BODY.replace("\n", ",\n"),

@@ -43,7 +43,7 @@ def test_only_the_backends_import_cupy():
     assert users == {ROOT / "gpukde/backends/cuda"}
 
 
-MATHEMATICS = {"names", "domain", "kernels", "metrics", "bandwidth", "grid", "progress"}
+MATHEMATICS = {"names", "domain", "kernels", "metrics", "bandwidth", "grid", "progress", "frames", "limits"}
 
 
 @pytest.mark.parametrize(

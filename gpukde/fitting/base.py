@@ -6,20 +6,22 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends import HOST, get_backend
 from gpukde.backends.protocol import Backend
 from gpukde.fitting.batches import NeedsSlabs, batch_size
 from gpukde.fitting.streaming import read_chunks, require_room
+from gpukde.frames import are_names, check_labels, column_labels, column_names, warn_of_unmatched_names
 from gpukde.grid import Grid, check_axes, default_nodes, node_counts, occupied_range
 from gpukde.inputs import Library, Table, read_table, read_weights
-from gpukde.names import by_label, column_names
+from gpukde.limits import require_memory
+from gpukde.names import by_label
 from gpukde.statistics.responses import Responses
 from gpukde.sums import Array, Sample, Summable
 from gpukde.sums.chunked.sample import Chunked
 
-SMALL_RESULT_BYTES = 2**27
+MOST_NODES = 2**29
 MOST_AXES = 30
 # With the tails of the kernels, picked axes then hold 99% of the weight.
 MOST_CROPPED = 0.008
@@ -31,6 +33,7 @@ class TableEstimator(BaseEstimator):
     backend: str
     n_features_in_: int
     _names: list[str] | None
+    _column_labels: list[Any] | None = None
     _sample: Summable
 
     @property
@@ -74,17 +77,18 @@ class TableEstimator(BaseEstimator):
 
     def _note_columns(self, X: Any, count: int) -> None:
         self.__dict__.pop("feature_names_in_", None)
-        if hasattr(X, "columns"):
-            validate_data(self, X, skip_check_array=True)
+        self._column_labels = labels = column_labels(X)
+        if are_names(labels):
+            self.feature_names_in_ = np.array(labels, dtype=object)
         self.n_features_in_ = count
-        # A frame's columns may be mere numbers, which scikit-learn does not take for names.
-        self._names = column_names(X) if hasattr(self, "feature_names_in_") or not hasattr(X, "columns") else None
+        self._names = column_names(X) if labels is None or are_names(labels) else None
         self._library = Library.of(X)
 
     def _read_queries(self, X: Any) -> Array:
         check_is_fitted(self)
-        if hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
-            validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
+        labels, names = column_labels(X), getattr(self, "feature_names_in_", None)
+        check_labels(labels, self._column_labels if names is None else names, "X", "the training data")
+        warn_of_unmatched_names(labels, names is not None, type(self).__name__)
         table = read_table(X, "X", self._sample.backend, allow_empty=True)
         d = table.array.shape[1]
         if table.flat and self.n_features_in_ > 1:
@@ -95,6 +99,7 @@ class TableEstimator(BaseEstimator):
         if d != self.n_features_in_:
             raise ValueError(
                 f"X has {d} features, but {type(self).__name__} is expecting {self.n_features_in_} features as input."
+                + " If it has a row for each variable, transpose it." * (len(table.array) == self.n_features_in_)
             )
         return table.array
 
@@ -122,13 +127,11 @@ class TableEstimator(BaseEstimator):
         counts = node_counts(default_nodes(d) if grid is None else grid, d)
         axes = () if counts else check_axes(grid, d)
         nodes = math.prod(counts or map(len, axes))
+        asked, remedy = f"grid has {nodes:,} nodes", "Use fewer nodes, or evaluate at chosen points."
+        if nodes > MOST_NODES:
+            raise ValueError(f"{asked}, and the limit is {MOST_NODES:,}. {remedy}")
         # The result is held twice while its slabs are joined.
-        needed, home = 16 * nodes * columns, sample.backend if self._library.on_device else HOST
-        if needed > SMALL_RESULT_BYTES and needed > (free := home.free_memory()):
-            raise ValueError(
-                f"grid has {nodes:,} nodes, needing {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. "
-                "Use fewer nodes, or evaluate at chosen points."
-            )
+        require_memory(sample.backend if self._library.on_device else HOST, 16 * nodes * columns, asked, remedy)
         return (self._even_axes(counts, margins), True) if counts else (axes, False)
 
     def _span(self, margins: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -11,13 +11,15 @@ import numpy as np
 from gpukde import inputs
 from gpukde.backends import HOST, get_backend
 from gpukde.backends.protocol import Backend
-from gpukde.names import column_names
+from gpukde.frames import column_names
+from gpukde.limits import require_memory
 from gpukde.statistics.responses import SMALLEST_SHARE, Responses, least_magnitude
 from gpukde.sums.chunked import source as sizes
 from gpukde.sums.chunked import tasks
 from gpukde.sums.chunked.chunk import Chunk, Reading, Rows
 from gpukde.sums.chunked.sample import Chunked, Outline
 from gpukde.sums.chunked.source import Source, Stream, row_bytes, rows_that_fit
+from gpukde.sums.chunked.watch import Watch
 
 NAMES = ("X", "sample_weight", "y")
 SHARE_ROWS = 2**18
@@ -58,12 +60,8 @@ def require_room(X: Any, backend: Backend, owner: str) -> None:
     others = "KernelDensity and KernelRegression work in chunks, under a norm as metric and without Nearest(k)."
     if inputs.is_dask(X):
         raise ValueError(f"{owner} needs all the rows in one place here, so compute the Dask array X first. {others}")
-    needed = 16 * math.prod(table_shape(X))
-    if needed > sizes.SMALL_BYTES and needed > (free := backend.free_memory()):
-        raise ValueError(
-            f"{owner} needs all the rows in memory here: over {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB "
-            f"are free on backend {backend.name!r}. Use a share of them. {others}"
-        )
+    what = f"{owner} needs all the rows in memory here"
+    require_memory(backend, 16 * math.prod(table_shape(X)), what, f"Use a share of them. {others}")
 
 
 def read_chunks(
@@ -86,7 +84,9 @@ def read_chunks(
 
         source = surveyed = Cluster.of(tables, backend_name)
     else:
-        source = Stream(get_backend(backend_name), tables, Reading())
+        source = Stream(
+            get_backend(backend_name), tables, Reading(), watches=list(filter(None, map(Watch.over, tables)))
+        )
         surveyed = replace(source, most_bytes=HOST_SURVEY_BYTES) if source.backend is HOST else source
     wanted = min(SHARE_ROWS, rows_that_fit(source.backend, source.columns))
     names = [column_names(data) for data in given]
@@ -150,14 +150,13 @@ def _kept_safe(data: Any, name: str) -> Any:
     array = inputs.read_numbers(data, name)
     if inputs.is_mapped(data):
         return array
-    needed, free = math.prod(array.shape) * getattr(array.dtype, "itemsize", 8), HOST.free_memory()
-    if needed > max(free, sizes.SMALL_BYTES):
-        raise ValueError(
-            f"{name} must be copied, so that later changes to it leave the model alone. That needs "
-            f"{needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. Pass a read-only memory map, which is "
-            "used in place: numpy.load(path, mmap_mode='r')."
-        )
-    return np.array(np.from_dlpack(array, device="cpu") if inputs.is_foreign(array) else array, ndmin=1)
+    require_memory(
+        HOST,
+        math.prod(array.shape) * getattr(array.dtype, "itemsize", 8),
+        f"{name} must be copied, so that later changes to it leave the model alone",
+        "Pass a read-only memory map, which is used in place: numpy.load(path, mmap_mode='r').",
+    )
+    return np.array(inputs.on_host(array), ndmin=1)
 
 
 def _check_shapes(X: Any, weights: Any, y: Any) -> None:

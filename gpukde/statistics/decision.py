@@ -8,7 +8,7 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import column_or_1d
 
 from gpukde.backends.protocol import Backend
-from gpukde.inputs import Library, check_same_rows, is_foreign, is_on_device, on_host, read_table
+from gpukde.inputs import Library, check_same_rows, is_on_device, on_host, read_table
 from gpukde.names import as_lists, by_label
 from gpukde.statistics.responses import require_responses
 from gpukde.sums import Array
@@ -22,7 +22,9 @@ class AccuracyMixin(ClassifierMixin):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the weighted share of the rows of X that are given their label in y."""
-        return float(accuracy_score(on_host(y), on_host(self.predict(X)), sample_weight=on_host(sample_weight)))
+        return float(
+            accuracy_score(on_host(y), on_host(self.predict(X)), sample_weight=on_host(sample_weight, "sample_weight"))
+        )
 
 
 def read_labels(y: Any, n: int, backend: Backend, weights: Array | None, owner: str) -> tuple[np.ndarray, Array]:
@@ -87,10 +89,7 @@ def export_labels(classes: np.ndarray, codes: Array, backend: Backend, library: 
 
 
 def _host_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
-    if np.ma.is_masked(y):
-        raise ValueError("y has masked labels. Drop such rows.")
-    # scikit-learn would turn pandas' nullable integers into floats.
-    labels = column_or_1d(np.asarray(y) if is_foreign(y) or hasattr(y, "to_numpy") else y, warn=True)
+    labels = column_or_1d(on_host(y), warn=True)
     if labels.dtype.kind in "OUS":
         # Hashing is far quicker than sorting all the strings. NumPy would turn a list's NaN into "nan".
         items = (np.array(y, dtype=object).ravel() if isinstance(y, list | tuple) else labels).tolist()

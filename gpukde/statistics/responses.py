@@ -10,8 +10,8 @@ from sklearn.metrics import r2_score
 from gpukde.backends.protocol import Backend
 from gpukde.backends.values import probe_rows
 from gpukde.bandwidth import Magnitudes
+from gpukde.frames import check_labels, column_labels, column_names
 from gpukde.inputs import check_same_rows, on_host, read_table
-from gpukde.names import column_names
 from gpukde.sums import Array
 
 PROBE = 1024
@@ -22,15 +22,19 @@ SMALLEST_SHARE = 1e-280
 class R2Mixin(RegressorMixin):
     """A regressor whose ``score`` takes device and Dask arrays too."""
 
+    _responses: "Responses"
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R², one minus the weighted squared error over that of the mean, averaged over the responses.
 
         It is NaN if some row's window is empty.
         """
         predicted = np.asarray(on_host(self.predict(X)))
+        if (labels := column_labels(y)) and len(labels) > 1:
+            check_labels(list(map(str, labels)), self._responses.names, "y", "the training y")
         if np.isnan(predicted).any():
             return math.nan
-        return float(r2_score(on_host(y), predicted, sample_weight=on_host(sample_weight)))
+        return float(r2_score(on_host(y), predicted, sample_weight=on_host(sample_weight, "sample_weight")))
 
 
 class Responses(NamedTuple):

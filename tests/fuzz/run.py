@@ -47,4 +47,4 @@ def _stream(monkeypatch, engine, n, d):
     shrink_memory(monkeypatch, engine, n // 3, d + 1)
     monkeypatch.setattr("gpukde.fitting.streaming.is_streamed", lambda *_: True)
     monkeypatch.setattr("gpukde.fitting.streaming.rows_that_fit", lambda *_: n)
-    monkeypatch.setattr("gpukde.fitting.base.SMALL_RESULT_BYTES", np.inf)
+    monkeypatch.setattr("gpukde.limits.SMALL_BYTES", np.inf)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 from scipy.special import ndtr
 
 from gpukde.backends.host import lattice
 from gpukde.backends.host.copies import without_copies
 from gpukde.backends.host.crossing import crossing
+from gpukde.backends.host.memory import free_memory
 from gpukde.backends.host.nearest import nearest
 from gpukde.backends.host.tiles import block_sums
 from gpukde.backends.host.tree import Tree
@@ -18,6 +18,15 @@ from gpukde.backends.protocol import Costs
 from gpukde.backends.values import Queries, Request, Sums
 
 FAST_FROM_PAIRS = 10**6
+DLPACK_HOST_DEVICES = (1, 3)
+
+
+def host_array(array: Any) -> Any:
+    """Return a DLPack array as NumPy's, and anything else as it is. PyTorch before 2.9 cannot be asked for a device."""
+    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack__"):
+        return array
+    array = array.cpu() if hasattr(array, "cpu") else array
+    return np.from_dlpack(array, device=None if array.__dlpack_device__()[0] in DLPACK_HOST_DEVICES else "cpu")
 
 
 class HostBackend:
@@ -41,21 +50,17 @@ class HostBackend:
     spread = staticmethod(lattice.spread)
     gather = staticmethod(lattice.gather)
     ndtr = staticmethod(ndtr)
+    free_memory = staticmethod(free_memory)
     to_host = staticmethod(np.asarray)
 
     def asarray(self, array: Any, copy: bool = False) -> np.ndarray:
-        if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
-            array = np.from_dlpack(array, device="cpu")
-        return np.array(array, dtype=np.float64, order="C", copy=copy or None)
+        return np.array(host_array(array), dtype=np.float64, order="C", copy=copy or None)
 
     def fetch(self, array: np.ndarray) -> Callable[[], np.ndarray]:
         return functools.partial(self.asarray, array)
 
     def synchronize(self) -> None:
         """NumPy queues nothing."""
-
-    def free_memory(self) -> int:
-        return int(psutil.virtual_memory().available)
 
     def extent(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # NumPy is slow down the rows of a narrow table, so fold many rows into one first.

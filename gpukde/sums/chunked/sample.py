@@ -12,6 +12,7 @@ import numpy as np
 from gpukde.backends.values import TOTAL, Array, Points, Queries, Request, Sums, Term
 from gpukde.bandwidth import Window, log_determinant
 from gpukde.domain import Domain
+from gpukde.limits import require_memory
 from gpukde.progress import progress
 from gpukde.sums.chunked import shared, tasks
 from gpukde.sums.chunked.chunk import NumberedPoints, Rows
@@ -89,12 +90,8 @@ class Chunked(Summable):
     def whole(self, purpose: str) -> Summable:
         if self.source.is_lazy:
             raise ValueError(f"{purpose} needs all the rows in one place, so it cannot work on a Dask array.")
-        needed, free = len(self) * row_bytes(self.source.columns), self.backend.free_memory()
-        if needed > free:
-            raise ValueError(
-                f"{purpose} needs all the rows in memory: about {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB "
-                f"are free on backend {self.backend.name!r}. Fit on a share of the rows."
-            )
+        needed, what = len(self) * row_bytes(self.source.columns), f"{purpose} needs all the rows in memory"
+        require_memory(self.backend, needed, what, "Fit on a share of the rows.")
         rows = self.passes.gather(math.inf, tasks.spaced_rows, 1.0)
         assert rows is not None
         return self.like(rows.sample(self.backend))

@@ -11,6 +11,7 @@ from gpukde.backends import available_backend
 from gpukde.backends.protocol import Backend
 from gpukde.progress import progress
 from gpukde.sums.chunked.chunk import Chunk, Reading
+from gpukde.sums.chunked.watch import Watch
 
 Pending = Any
 """A result, or on Dask a promise of one. Either may be an argument of a further task."""
@@ -91,8 +92,10 @@ class Stream(Source):
     """Host arrays, brought to the backend a chunk at a time. The next chunk travels while this one is worked on."""
 
     most_bytes: int | None = None
+    watches: Sequence[Watch] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._check_files()
         return restore_stream, (self.backend.name, self.tables, self.reading)
 
     @property
@@ -103,6 +106,7 @@ class Stream(Source):
         n, size = len(self), rows_that_fit(self.backend, self.columns, self.most_bytes)
 
         def fetch(start: int) -> list[Any]:
+            self._check_files()
             return [None if t is None else self.backend.fetch(t[start : start + size]) for t in self.tables]
 
         coming = fetch(0)
@@ -111,6 +115,11 @@ class Stream(Source):
             coming = fetch(start + size) if start + size < n else []
             yield task(Chunk(self.backend, self.reading, n, start, tables), *arguments)
             del tables
+        self._check_files()
+
+    def _check_files(self) -> None:
+        for watch in self.watches:
+            watch.check()
 
     def merged(self, merge: Merge, parts: Iterator[Pending]) -> Pending:
         return self._folded(merge, parts, [None])
