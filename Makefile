@@ -2,7 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p' | head -n 1)
-GPU := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
+# CUDA 13 cannot compile for cards below compute capability 7.5, though their driver may report it.
+OLD_CARD := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | awk '$$1 < 7.5')
+GPU := $(if $(CUDA),$(if $(or $(OLD_CARD),$(filter 12,$(CUDA))),cuda12,cuda13))
 # Without a GPU the tests bring their own NVRTC. With one they use CuPy's.
 TOOLKIT := $(or $(GPU),nvrtc)
 comma := ,
@@ -11,13 +13,20 @@ TIME ?= 60
 BACKEND ?= $(if $(GPU),cuda,numpy)
 SEED ?= 0
 
-.PHONY: demo test fuzz lint bench
+.PHONY: demo test test-lowest fuzz lint bench
 
 demo: .venv/with-cli
 	$(BIN)/gpukde demo
 
 test: .venv/with-dev
 	$(BIN)/python -m pytest -n 2
+
+# The oldest versions that pyproject.toml allows, in an environment of their own.
+test-lowest:
+	$(PYTHON) -m venv build/lowest
+	grep -oE '[a-z0-9-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | sed 's/\[.*\]//; s/>=/==/' > build/lowest.txt
+	build/lowest/bin/python -m pip install --quiet --constraint build/lowest.txt --editable ".[dev,$(TOOLKIT)]"
+	build/lowest/bin/python -m pytest -n 2
 
 fuzz: .venv/with-dev
 	$(BIN)/python -m tests.fuzz --backend $(BACKEND) --seconds $(TIME) --first $(SEED)

@@ -23,11 +23,15 @@ struct Points {
 };
 
 // `x` is (count, dims). A launch serves slots first to stop - 1, and slot s is query order[s], or s if that is null.
+// A warp that would walk more than `most_leaves` stops, and marks its slots `unfinished`.
 // `exclude` counts in the points' order. Any of the last four may be null.
 struct Queries {
     const double* x;
     i64 count, first, stop;
-    const i64 *order, *exclude;
+    const i64* order;
+    i64 most_leaves;
+    bool* unfinished;
+    const i64* exclude;
     const double *radii, *origins, *log_floor;
 
     INLINE i64 at(i64 slot) const { return order ? __ldg(order + slot) : slot; }

@@ -1,7 +1,7 @@
 // One warp, one query, float64: the frame of the careful pass and of the nearest-neighbour search.
 //
 // Lower bounds on a leaf's distance come from its box in few dimensions. In many, where boxes prune nothing, they
-// come from a float32 screen of all the pairs (see reducers.cuh): level l of it is (queries of this launch, entries).
+// come from a float32 screen of all the pairs (see reducers.cuh): level l of it is (queries from screen_first on, entries).
 #include "walk.cuh"
 
 constexpr int SEARCH_WARPS = 4;
@@ -10,6 +10,7 @@ struct Search {
     Points points;
     Levels<double> boxes;
     Levels<float> screen;
+    i64 screen_first;
     double screen_unit;
     Queries queries;
     Window window;
@@ -29,7 +30,8 @@ struct Searcher {
     }
 
     INLINE Searcher(const Search& search)
-        : search(search), slot(own_slot(search)), walk(search.points.count, search.boxes.depth + search.screen.depth) {
+        : search(search), slot(own_slot(search)),
+          walk(search.points.count, search.boxes.depth + search.screen.depth, search.queries.most_leaves) {
         query = search.queries.at(slot);
         excluded = search.queries.excluded(query);
         q = search.queries.x + query * dims();
@@ -43,7 +45,7 @@ struct Searcher {
         const auto bound = [this](int level, i64 entry) {
             const i64 entries = entries_at(search.points.count, level);
             if (D == 0 && search.screen.depth) {
-                const float distance = __ldg(search.screen.level[level] + (slot - search.queries.first) * entries + entry);
+                const float distance = __ldg(search.screen.level[level] + (query - search.screen_first) * entries + entry);
                 return lift<NORM>(distance * search.screen_unit, search.window.p);
             }
             double folded = 0;
@@ -56,6 +58,7 @@ struct Searcher {
         };
         i64 leaf;
         const bool found = walk.next(bound, limit, leaf);
+        if (!found && walk.stopped_short()) search.queries.unfinished[slot] = true;
         j = leaf * LEAF + lane_index();
         return found;
     }

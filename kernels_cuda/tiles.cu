@@ -212,7 +212,7 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
         return __any_sync(ALL_LANES, held);
     };
 
-    Walk walk(a.points.count, a.boxes.depth);
+    Walk walk(a.points.count, a.boxes.depth, a.queries.most_leaves);
     double limit = COMPACT ? 1 : lift<NORM>(sqrt((double)FARTHEST), a.window.p);
     int leaves = 0;
     for (i64 leaf; walk.next(box_bound, limit, leaf);) {
@@ -257,6 +257,7 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
 #pragma unroll
     for (int r = 0; r < R; ++r) {
         if (first_slot + r * 32 + lane >= a.queries.stop) break;
+        if (walk.stopped_short()) a.queries.unfinished[first_slot + r * 32 + lane] = true;
         const double scale = MAY_EXPAND ? halvings(shift[r]) : 1;
 #pragma unroll
         for (int b = 0; b < B; ++b) {

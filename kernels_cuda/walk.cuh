@@ -23,11 +23,14 @@ struct Walk {
     // A stack with the current level first: indexed by constants only, it stays in registers.
     unsigned keys[MOST_LEVELS] = {};
     i64 points, node;
-    int depth, level;
+    int depth, level, leaves_left;
     bool entered;
 
-    INLINE Walk(i64 points, int depth)
-        : points(points), node(depth ? 0 : blockIdx.y), depth(depth), level(depth - 1), entered(true) {}
+    INLINE Walk(i64 points, int depth, int most_leaves)
+        : points(points), node(depth ? 0 : blockIdx.y), depth(depth), level(depth - 1),
+          leaves_left(most_leaves / gridDim.y + 1), entered(true) {}
+
+    INLINE bool stopped_short() const { return leaves_left < 0; }
 
     // Finds the next leaf whose bound(level, entry) may be within `limit`, which is the same in every lane.
     template <class Bound>
@@ -60,7 +63,7 @@ struct Walk {
             if (lane == chosen) keys[0] = DONE;
             if (level == 0) {
                 leaf = node * LEAF + chosen;
-                return true;
+                return --leaves_left >= 0;
             }
             node = node * LEAF + chosen;
             --level;

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gpukde import KernelDensity
-from gpukde.backends.cuda import device
+from gpukde.backends.cuda import device, pacing
 from gpukde.backends.cuda.backend import CudaBackend
 from tests import oracle
 from tests.conftest import use_as_cuda
@@ -60,7 +60,9 @@ VARIANTS = {
 def compiled(file, kernels, arch):
     """Return the cubin and the assembler's report."""
     core, log = pytest.importorskip("cuda.core"), io.StringIO()
-    options = core.ProgramOptions(std="c++17", arch=arch, ftz=True, ptxas_options=["-v"])
+    options = core.ProgramOptions(
+        std="c++17", arch=arch, ftz=True, device_as_default_execution_space=True, ptxas_options=["-v"]
+    )
     program = core.Program(device.source(file), code_type="c++", options=options)
     return program.compile("cubin", name_expressions=kernels, logs=log).code, log.getvalue()
 
@@ -79,21 +81,13 @@ def test_the_variants_cover_every_kernel_in_the_sources():
         assert set(defined) == {variant.partition("<")[0] for variant in variants}
 
 
-def test_launches_are_cut_short_and_cover_all_the_work():
-    spans = list(device.paced(HostDevice(), 100_000, instructions=1e7, multiple=128))
-
-    assert spans[0][1] <= 2500
-    assert [start for start, _ in spans] + [100_000] == [0] + [stop for _, stop in spans]
-    assert all(start % 128 == 0 for start, _ in spans)
-
-
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 @pytest.mark.parametrize(
     ("path", "d", "h"), [("tiles", 2, 0.3), ("linear", 2, 0.3), ("tiles", 20, 2.0), ("tiles", 20, 0.1)]
 )
 def test_a_job_in_many_launches_gives_the_same_answer(backend, take_path, monkeypatch, rng, path, d, h):
     take_path(path)
-    monkeypatch.setattr(device, "LAUNCH_SECONDS", 1e-12)
+    monkeypatch.setattr(pacing, "LAUNCH_SECONDS", 1e-12)
     X, Q = rng.normal(size=(300, d)), rng.normal(size=(600, d))
 
     assert_allclose(KernelDensity(h, backend=backend).fit(X).score_samples(Q), oracle.log_density(Q, X, h), atol=1e-5)

@@ -158,7 +158,7 @@ def test_the_environment_says_what_auto_means(monkeypatch):
 
 def test_auto_warns_once_of_a_gpu_that_it_cannot_use(monkeypatch, tmp_path):
     tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho 'GPU 0: a card'\n")
+    tool.write_text("#!/bin/sh\necho 8.9\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     for name in ("GPUKDE_BACKEND", "CUDA_VISIBLE_DEVICES"):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import warnings
@@ -11,7 +12,8 @@ from gpukde.backends.protocol import Backend
 
 NAMES = ("auto", "cuda", "numpy")
 HOST = HostBackend()
-_REMEDY = "Install gpukde's 'cuda12' or 'cuda13' extra, whichever CUDA version nvidia-smi shows"
+# CUDA 13 cannot compile for older cards, though their last driver reports it.
+OLDEST_FOR_CUDA13 = 7.5
 
 
 def get_backend(name: object = "auto") -> Backend:
@@ -26,7 +28,7 @@ def get_backend(name: object = "auto") -> Backend:
     if (problem := cuda_problem()) is None:
         return _cuda_backend()
     if name == "cuda":
-        raise RuntimeError(f"{source}='cuda' needs a usable GPU: {problem}. {_REMEDY}, or use backend='numpy'.")
+        raise RuntimeError(f"{source}='cuda' needs a usable GPU: {problem}. {remedy()}, or use backend='numpy'.")
     _warn_of_unused_gpu(problem)
     return HOST
 
@@ -54,9 +56,24 @@ def _cuda_backend() -> Backend:
     return current_backend()
 
 
+def remedy() -> str:
+    """Return what to install so that this machine's GPU is used."""
+    if any(capability < OLDEST_FOR_CUDA13 for capability in _capabilities()):
+        return "Install gpukde[cuda12] in place of any other CuPy, since CUDA 13 cannot serve this card"
+    return "Install gpukde[cuda12] or gpukde[cuda13], whichever CUDA version nvidia-smi shows"
+
+
+def _capabilities() -> list[float]:
+    """Return the compute capability of each card, asking the driver's tool since CuPy may be missing."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not (tool := shutil.which("nvidia-smi")):
+        return []
+    asked = [tool, "--query-gpu=compute_cap", "--format=csv,noheader"]
+    listed = subprocess.run(asked, capture_output=True, check=False).stdout
+    return [float(found) for found in re.findall(rb"^\d+\.\d+", listed, re.MULTILINE)]
+
+
 @functools.cache
 def _warn_of_unused_gpu(problem: str) -> None:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    tool = None if hidden else shutil.which("nvidia-smi")
-    if tool and subprocess.run([tool, "-L"], capture_output=True, check=False).stdout.startswith(b"GPU"):
-        warnings.warn(f"A GPU is present but {problem}, so gpukde runs on the CPU. {_REMEDY}.", stacklevel=3)
+    if _capabilities():
+        warnings.warn(f"A GPU is present but {problem}, so gpukde runs on the CPU. {remedy()}.", stacklevel=3)

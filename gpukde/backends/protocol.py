@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -47,6 +48,9 @@ class Backend(Protocol):
 
     def fetch(self, array: np.ndarray) -> Callable[[], Array]:
         """Start bringing a host array over. The returned function waits, and gives what `asarray` would."""
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Make this backend's device the current one. Each thread has its own, and a new thread starts at the first."""
 
     def to_host(self, array: Array) -> np.ndarray: ...
 

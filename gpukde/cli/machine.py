@@ -5,7 +5,7 @@ import platform
 from importlib import metadata
 
 from gpukde import __version__
-from gpukde.backends import cuda_problem, get_backend
+from gpukde.backends import cuda_problem, get_backend, remedy
 from gpukde.backends.host.threads import thread_count
 from gpukde.backends.protocol import Backend
 
@@ -43,7 +43,7 @@ def describe() -> str:
         lines |= {"backend": backend.name, "device": device_text(backend)}
     if problem:
         lines["GPU"] = f"not in use: {' '.join(problem.split())}"
-        lines["remedy"] = "on an NVIDIA GPU, install gpukde[cuda12] or gpukde[cuda13], as nvidia-smi shows the version"
+        lines["remedy"] = remedy()
     elif asked == "numpy":
         lines["GPU"] = "not in use: GPUKDE_BACKEND=numpy"
     lines["python"] = f"{platform.python_version()} on {platform.system()}"

@@ -1,8 +1,10 @@
 """What every estimator on a table does: read its rows at ``fit``, and its queries and grids afterwards."""
 
+import functools
+import inspect
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -10,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends import HOST, get_backend
 from gpukde.backends.protocol import Backend
-from gpukde.fitting.batches import NeedsSlabs, batch_size
+from gpukde.fitting.batches import Method, NeedsSlabs, batch_size
 from gpukde.fitting.streaming import read_chunks, require_room
 from gpukde.frames import are_names, check_labels, column_labels, column_names, warn_of_unmatched_names
 from gpukde.grid import Grid, check_axes, default_nodes, node_counts, occupied_range
@@ -20,11 +22,23 @@ from gpukde.names import by_label
 from gpukde.statistics.responses import Responses
 from gpukde.sums import Array, Sample, Summable
 from gpukde.sums.chunked.sample import Chunked
+from gpukde.sums.chunked.source import row_bytes
 
 MOST_NODES = 2**29
 MOST_AXES = 30
 # With the tails of the kernels, picked axes then hold 99% of the weight.
 MOST_CROPPED = 0.008
+
+
+def on_own_device(function: Method) -> Method:
+    """Let a function of a fitted model run on that model's GPU, whichever is current in the calling thread."""
+
+    @functools.wraps(function)
+    def selecting(model: Any, *arguments: Any, **options: Any) -> Any:
+        with getattr(getattr(model, "_sample", None), "backend", HOST).selected():
+            return function(model, *arguments, **options)
+
+    return cast(Method, selecting)
 
 
 class TableEstimator(BaseEstimator):
@@ -35,6 +49,13 @@ class TableEstimator(BaseEstimator):
     _names: list[str] | None
     _column_labels: list[Any] | None = None
     _sample: Summable
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        for name, member in list(vars(cls).items()):
+            # A fit takes the current device.
+            if inspect.isfunction(member) and not name.startswith(("_", "fit")):
+                setattr(cls, name, on_own_device(member))
+        super().__init_subclass__(**options)
 
     @property
     def _sums_per_query(self) -> int:
@@ -54,6 +75,10 @@ class TableEstimator(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_sample" in vars(self)
+
+    def _batch_size(self, count: int, columns: int) -> int | None:
+        d = self.n_features_in_
+        return batch_size(self._sample.backend, count, columns, self._sample.held_rows * (row_bytes(d) - 8 * d))
 
     def _read_rows(self, X: Any, sample_weight: Any) -> tuple[Backend, Table, Array | None]:
         """Return the backend, a copy of X on it, and weights in [0, 1]. The model counts as unfitted from here."""
@@ -110,7 +135,7 @@ class TableEstimator(BaseEstimator):
     def _read_axes(self, grid: Any, columns: int, margins: Any = 0.0) -> tuple[np.ndarray, ...]:
         """Return `_grid_axes` for a method under `by_slabs`."""
         axes, _ = self._grid_axes(grid, columns, margins)
-        if size := batch_size(self._sample.backend, math.prod(map(len, axes)), len(axes) + columns):
+        if size := self._batch_size(math.prod(map(len, axes)), len(axes) + columns):
             raise NeedsSlabs(axes, size)
         return axes
 

@@ -31,13 +31,17 @@ class NeedsSlabs(ValueError):
         self.axes, self.size = axes, size
 
 
-def batch_size(backend: Backend, count: int, columns: int) -> int | None:
-    """Return how many of ``count`` queries to take at a time, or None if all fit beside the data's own work."""
+def batch_size(backend: Backend, count: int, columns: int, reserved: int = 0) -> int | None:
+    """Return how many of ``count`` queries to take at a time, or None if all fit.
+
+    ``reserved`` is the memory that the work on the data may yet take.
+    """
     each = sizes.row_bytes(columns)
-    if count * each <= sizes.SMALL_BYTES or count <= sizes.LEAST_ROWS:
+    if max(count * each, reserved) <= sizes.SMALL_BYTES or count <= sizes.LEAST_ROWS:
         return None
     free = backend.free_memory()
-    return None if count * each <= free / 2 else max(sizes.LEAST_ROWS, free // 3 // each)
+    room = min(free // 2, max(free - reserved, free // 8))
+    return None if count * each <= room else max(sizes.LEAST_ROWS, 2 * room // 3 // each)
 
 
 def by_rows(method: Method) -> Method:
@@ -52,7 +56,7 @@ def by_rows(method: Method) -> Method:
 
             return lazy_rows(self, method.__name__, X, arguments, options)
         m, d = table_shape(X)
-        if not (size := batch_size(self._sample.backend, m, d + self._sums_per_query)):
+        if not (size := self._batch_size(m, d + self._sums_per_query)):
             return method(self, X, *arguments, **options)
 
         def batch(start: int) -> Any:

@@ -48,6 +48,10 @@ class _Answered(Summable):
         return answer
 
     @property
+    def held_rows(self) -> int:
+        return 0
+
+    @property
     def plain(self) -> NoReturn:
         raise NotImplementedError
 

@@ -56,12 +56,15 @@ def table_shape(data: Any) -> tuple[int, int]:
 
 
 def require_room(X: Any, backend: Backend, owner: str) -> None:
-    """Refuse rows that ``owner`` must hold whole and that plainly do not fit."""
+    """Refuse rows that ``owner`` must hold whole and has no room to work on."""
     others = "KernelDensity and KernelRegression work in chunks, under a norm as metric and without Nearest(k)."
     if inputs.is_dask(X):
         raise ValueError(f"{owner} needs all the rows in one place here, so compute the Dask array X first. {others}")
-    what = f"{owner} needs all the rows in memory here"
-    require_memory(backend, 16 * math.prod(table_shape(X)), what, f"Use a share of them. {others}")
+    (n, d), what = table_shape(X), f"{owner} needs all the rows in memory here"
+    # The host's trees keep fewer copies. A device must also leave room for a batch of queries.
+    require_memory(
+        backend, n * row_bytes(d) * (0.5 if backend is HOST else 1.1), what, f"Use a share of them. {others}"
+    )
 
 
 def read_chunks(

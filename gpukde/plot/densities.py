@@ -14,6 +14,7 @@ from matplotlib.path import Path
 from matplotlib.ticker import StrMethodFormatter
 
 from gpukde.bandwidth import column_widths
+from gpukde.fitting.base import on_own_device
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES, MOST_DOTS
 from gpukde.plot.models import check_model, column_names, on_host, quietly, rows_of
@@ -29,6 +30,7 @@ DASHES = ("solid", "dashed", "dotted", "dashdot")
 SHADES = LinearSegmentedColormap.from_list("density", ["white", *colormaps["Blues"](np.linspace(0.12, 1, 8))])
 
 
+@on_own_device
 def density(
     model: Any,
     ax: Axes | None = None,
@@ -58,6 +60,7 @@ def density(
     return ax
 
 
+@on_own_device
 def cdf(
     model: Any,
     ax: Axes | None = None,

@@ -60,6 +60,11 @@ class Summable(ABC):
         return len(self.points)
 
     @property
+    def held_rows(self) -> int:
+        """How many of the rows lie on the backend."""
+        return len(self)
+
+    @property
     def total_weight(self) -> float:
         return self.points.total_weight
 

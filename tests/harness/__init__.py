@@ -68,6 +68,7 @@ class HostDevice:
     has_tensor_cores = True
     double_slowdown = 2.0
     free_memory = staticmethod(HOST.free_memory)
+    selected = staticmethod(HOST.selected)
     synchronize = staticmethod(HOST.synchronize)
 
     def __init__(self, edit=str):

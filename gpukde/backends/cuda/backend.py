@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,9 @@ class CudaBackend:
 
     def asarray(self, array: Any, copy: bool = False) -> Array:
         return self.device.asarray(array, copy)
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return self.device.selected()
 
     def to_host(self, array: Array) -> np.ndarray:
         return self.device.to_host(array)

@@ -1,20 +1,16 @@
-"""What the launch code needs of a GPU, and how it packs arguments and paces launches."""
+"""What the launch code needs of a GPU, and how it packs arguments."""
 
 import functools
 import re
 import struct
-import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from importlib import resources
 from typing import Any, Protocol
 
 import numpy as np
 
 from gpukde.backends.values import Array
-from gpukde.progress import progress
-
-# A launch should take about this long: far below a display's watchdog, and short enough for Ctrl-C.
-LAUNCH_SECONDS = 0.25
 
 
 class Device(Protocol):
@@ -31,6 +27,8 @@ class Device(Protocol):
         """Run a kernel of ``kernels_cuda/file`` on the struct that `pack` makes of the fields."""
 
     def asarray(self, array: Any, copy: bool = False) -> Array: ...
+
+    def selected(self) -> AbstractContextManager[Any]: ...
 
     def to_host(self, array: Array) -> np.ndarray: ...
 
@@ -88,26 +86,3 @@ def splits(device: Device, warps: int, most: int, waves: int = 1) -> int:
     """Return a power of two, at most ``most``, by which to split the points so that few warps still fill the chip."""
     wanted = blocks(waves * 32 * device.multiprocessors, warps)
     return 1 << max(0, min((wanted - 1).bit_length(), max(most, 1).bit_length() - 1, 15))
-
-
-def paced(
-    device: Device, count: int, instructions: float, multiple: int, most: int | None = None
-) -> Iterator[tuple[int, int]]:
-    """Cut ``count`` items, each at worst ``instructions`` of work, into launches that each end soon.
-
-    The first launch is sized for the worst case, and later ones by the clock.
-    """
-    size = LAUNCH_SECONDS * 1e11 * device.multiprocessors / instructions
-    if 0 < count <= size and (most is None or most >= count):
-        yield 0, count
-        return
-    with progress(count) as advance:
-        start = 0
-        while start < count:
-            stop = min(count, start + max(1, int(min(size, most or size)) // multiple) * multiple)
-            began = time.perf_counter()
-            yield start, stop
-            device.synchronize()
-            size = (stop - start) * min(8.0, LAUNCH_SECONDS / (time.perf_counter() - began + 1e-6))
-            advance(stop - start)
-            start = stop

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpukde.backends.cuda import structs
-from gpukde.backends.cuda.device import Device, blocks, instance, paced
+from gpukde.backends.cuda.device import Device, blocks, instance
+from gpukde.backends.cuda.pacing import paced
 from gpukde.backends.values import Array, Frame, Points
 
 BLOCK_POINTS = 128

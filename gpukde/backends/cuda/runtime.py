@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
@@ -10,7 +11,10 @@ import numpy as np
 from gpukde.backends.cuda import transfer
 from gpukde.backends.cuda.backend import CudaBackend
 from gpukde.backends.cuda.device import pack, source
+from gpukde.backends.host.backend import DLPACK_HOST_DEVICES
 from gpukde.backends.values import Array
+
+LARGEST_PLAIN_UPLOAD = 2**24
 
 _ndtr = cupy.ElementwiseKernel("float64 x", "float64 y", "y = normcdf(x)", "gpukde_ndtr")
 
@@ -36,11 +40,26 @@ class CupyDevice:
 
     def asarray(self, array: Any, copy: bool = False) -> Array:
         if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray | cupy.ndarray):
-            # DLPack makes the producer's stream wait for ours.
-            array = (np if array.__dlpack_device__()[0] in (1, 3) else cupy).from_dlpack(array)
+            kind, number = array.__dlpack_device__()
+            if kind in DLPACK_HOST_DEVICES:
+                array = np.from_dlpack(array)
+            else:
+                # DLPack orders the producer's stream with the current one of the array's own device.
+                with cupy.cuda.Device(number):
+                    array = cupy.from_dlpack(array)
         if not isinstance(array, cupy.ndarray):
+            # CuPy would keep a pinned buffer of up to twice the array.
+            if getattr(array, "nbytes", 0) > LARGEST_PLAIN_UPLOAD:
+                return self.fetch(array)()
             array, copy = cupy.asarray(array), False
+        elif array.device != self.device:
+            with array.device:
+                self.synchronize()
+            array = cupy.asarray(array)
         return array.astype(np.float64, order="C", copy=copy)
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return cupy.cuda.Device(self.device.id)
 
     def to_host(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)

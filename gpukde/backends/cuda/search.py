@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpukde.backends.cuda import structs, wide
-from gpukde.backends.cuda.device import blocks, instance, paced, splits
+from gpukde.backends.cuda.device import blocks, instance, splits
+from gpukde.backends.cuda.pacing import Slots, paced
 from gpukde.backends.cuda.tree import Tree
 from gpukde.backends.protocol import Neighbours
 from gpukde.backends.values import Array, Queries, Request, Sums, Term
@@ -26,21 +27,19 @@ def _kernel(name: str, tree: Tree, window: Window, *more: object) -> str:
 def _searches(tree: Tree, queries: Queries, window: Window, work: float) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """Yield the blocks and the ``Search`` struct of each launch, for a job of about ``work`` instructions a pair."""
     device, (points, boxes) = tree.device, tree.arranged
-    batches: Any
+    cost = _pair_cost(tree, window, work)
     if tree.scales is not None and not boxes and structs.fits_single(window.p):
-        batches = wide.screens(tree, queries, window)
+        launches = wide.screens(tree, queries, window, cost)
     else:
-        cost = (
-            len(tree.points)
-            * (work + 6 * tree.dims)
-            * device.double_slowdown
-            * (0.05 if boxes and tree.dims <= 3 else 1)
-        )
-        batches = ((first, stop, [], 1.0) for first, stop in paced(device, len(queries), cost, WARPS))
+        launches = ((slots, structs.Screen()) for slots in tree.launches(len(queries), cost, WARPS))
     queries, described = tree.renumbered(queries), structs.window_struct(device, window)
-    for first, stop, screen, unit in batches:
-        levels = structs.levels_struct(boxes), structs.levels_struct(screen), float(unit)
-        yield blocks(stop - first, WARPS), (points, *levels, structs.queries_struct(queries, first, stop), described)
+    for slots, screen in launches:
+        search = points, structs.levels_struct(boxes), screen, structs.queries_struct(queries, slots), described
+        yield blocks(slots.size, WARPS), search
+
+
+def _pair_cost(tree: Tree, window: Window, work: float) -> float:
+    return (work + (6 if structs.norm_code(window.p) else 60) * tree.dims) * tree.device.double_slowdown
 
 
 def _term_table(terms: tuple[Term, ...]) -> np.ndarray:
@@ -106,19 +105,11 @@ def crossing(tree: Tree, queries: Queries, window: Window, span: Array, target: 
     xp = tree.xp
     found = xp.empty(len(queries), np.int64)
     goals = [xp.ascontiguousarray(array) for array in (span, target.log_scale, target.total)]
-    share = float((span[1] - span[0]).max()) / len(tree.points)
+    longest = float((span[1] - span[0]).max())
     points, described = tree.as_given, structs.window_struct(tree.device, window)
-    for first, stop in paced(
-        tree.device, len(queries), 1 + share * points.size * (80 + 6 * tree.dims) * tree.device.double_slowdown, WARPS
-    ):
-        search = (
-            points,
-            structs.levels_struct([]),
-            structs.levels_struct([]),
-            1.0,
-            structs.queries_struct(queries, first, stop),
-            described,
-        )
+    for first, stop in paced(tree.device, len(queries), 1 + longest * _pair_cost(tree, window, 80), WARPS):
+        slots = structs.queries_struct(queries, Slots(first, stop))
+        search = points, structs.levels_struct([]), structs.Screen(), slots, described
         tree.device.launch(
             "careful.cu",
             _kernel("crossing", tree, window),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukde.backends.cuda.device import Device
+from gpukde.backends.cuda.pacing import Slots
 from gpukde.backends.values import Array, Queries
 from gpukde.bandwidth import Window
 from gpukde.kernels import Gaussian, Profile, Table
@@ -37,9 +38,17 @@ def levels_struct(levels: Sequence[Array]) -> tuple[Any, ...]:
     return len(levels), *levels, *[None] * (MOST_LEVELS - len(levels))
 
 
-def queries_struct(queries: Queries, first: int, stop: int, order: Array | None = None) -> tuple[Any, ...]:
+class Screen(NamedTuple):
+    """Levels of lower bounds, in ``unit``, on the distances to the leaves from the queries from ``first`` on."""
+
+    levels: tuple[Any, ...] = levels_struct([])
+    first: int = 0
+    unit: float = 1.0
+
+
+def queries_struct(queries: Queries, slots: Slots) -> tuple[Any, ...]:
     extras = queries.exclude, queries.radii, queries.origins, queries.log_floor
-    return queries.coordinates, len(queries), first, stop, order, *extras
+    return queries.coordinates, len(queries), slots, *extras
 
 
 def window_struct(device: Device, window: Window) -> tuple[Any, ...]:

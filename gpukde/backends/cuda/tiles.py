@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from gpukde.backends.cuda import structs
-from gpukde.backends.cuda.device import blocks, instance, paced, splits
+from gpukde.backends.cuda.device import blocks, instance, splits
 from gpukde.backends.cuda.terms import in_groups
 from gpukde.backends.cuda.tree import Tree
-from gpukde.backends.values import Queries, Request, Sums
+from gpukde.backends.values import Array, Queries, Request, Sums
 
 WARPS = 4
 MOST_COLUMNS = 8
@@ -41,16 +41,15 @@ def tile_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequenc
         )
         pair_cost = (2 * tree.dims + len(stretches) * (1 + len(terms))) * (1 if single else 4 * device.double_slowdown)
         pair_cost *= 1 if structs.norm_code(window.p) else 20
-        for first, stop in paced(device, m, n * pair_cost, 32 * rows * WARPS):
-            warps = blocks(stop - first, 32 * rows)
-            grid = (
-                blocks(warps, WARPS),
-                splits(device, warps, n // 256, waves=1 if window.profile.compact and boxes else 6),
-            )
-            slots = structs.queries_struct(queries, first, stop, order)
-            device.launch(
-                "tiles.cu", kernel, grid, 32 * WARPS, points, structs.levels_struct(boxes), slots, settings, sums, error
-            )
+
+        def forget(unfinished: Array) -> None:
+            sums[:, :, unfinished], error[:, unfinished] = 0, 0
+
+        for slots in tree.launches(m, pair_cost, 32 * rows * WARPS, order, forget):
+            warps = blocks(slots.size, 32 * rows)
+            parts = splits(device, warps, n // 256, waves=1 if window.profile.compact and boxes else 6)
+            fields = points, structs.levels_struct(boxes), structs.queries_struct(queries, slots), settings, sums, error
+            device.launch("tiles.cu", kernel, (blocks(warps, WARPS), parts), 32 * WARPS, *fields)
         return [Sums(xp.zeros(m), scaled, estimate) for scaled, estimate in zip(sums, error, strict=True)]
 
     return in_groups(xp, run, request, stretches, MOST_TERMS, MOST_COLUMNS)

@@ -1,12 +1,14 @@
 """Points ordered along a Hilbert curve, in leaves of 32, under a 32-ary tree of boxes."""
 
 import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gpukde.backends.cuda.device import Device, blocks, instance
+from gpukde.backends.cuda.pacing import Slots, paced, paced_walks
 from gpukde.backends.cuda.structs import LEAF, PointsStruct
 from gpukde.backends.values import Array, Points, Queries
 
@@ -109,6 +111,20 @@ class Tree:
         positions[self.arranged.points.rows] = self.xp.arange(len(self.points))
         self.device.synchronize()
         return positions
+
+    def launches(
+        self,
+        count: int,
+        pair_instructions: float,
+        multiple: int,
+        order: Array | None = None,
+        forget: Callable[[Array], None] = lambda queries: None,
+    ) -> Iterator[Slots]:
+        """Cut ``count`` queries into launches, a ``multiple`` at a time. ``forget`` is that of `paced_walks`."""
+        leaves, each = blocks(len(self.points), LEAF), LEAF * pair_instructions
+        if self.boxed:
+            return paced_walks(self.device, count, order, leaves, each, multiple, forget)
+        return (Slots(*span, order) for span in paced(self.device, count, leaves * each, multiple))
 
     def renumbered(self, queries: Queries) -> Queries:
         """Return the queries with their excluded rows counted in the arrangement's order."""

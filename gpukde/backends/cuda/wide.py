@@ -8,7 +8,8 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from gpukde.backends.cuda import structs
-from gpukde.backends.cuda.device import blocks, instance, paced, splits
+from gpukde.backends.cuda.device import blocks, instance, splits
+from gpukde.backends.cuda.pacing import Slots, paced, paced_walks
 from gpukde.backends.cuda.terms import in_groups
 from gpukde.backends.cuda.tree import Tree, levels_above
 from gpukde.backends.values import Array, Queries, Request, Sums
@@ -22,6 +23,8 @@ BLOCK_QUERIES = 256
 STAGE_POINTS = 64
 MOST_TERMS = 8
 SCREEN_BYTES = 2**29
+# Operands are prepared this much at a time, since their float64 drafts are several times their size.
+SLAB_BYTES = 2**25
 # Coordinates are clipped to what the arithmetic can hold. That only ever brings two points closer.
 LARGEST = {"tensor": 3e4, "float": 1e6, "double": 1e9}
 ROUNDOFF = {"tensor": 6e-8, "float": 6e-8, "double": 1.2e-16}
@@ -98,6 +101,8 @@ class Outlook:
 class _Operands:
     """Queries and points, centred, scaled, and laid out for one of the two kernels."""
 
+    fields: tuple[Any, ...]
+
     def __init__(
         self,
         tree: Tree,
@@ -113,30 +118,47 @@ class _Operands:
         self.dtype = np.float64 if arithmetic == "double" else np.float32
         steps, chunks = _steps(tree.dims)
         width = 16 * (steps * chunks if arithmetic == "tensor" else blocks(tree.dims, 16))
-        centre, scale = xp.asarray(outlook.centre), xp.asarray(unit / window.bandwidth)
+        self.centre, self.scale = xp.asarray(outlook.centre), xp.asarray(unit / window.bandwidth)
+        self.width, self.packed = width, tree.dims <= 8
+        q, q_squares, offsets = self._laid_out(queries.coordinates, BLOCK_QUERIES, as_queries=True)
+        x, x_squares, _ = self._laid_out(tree.points.coordinates, STAGE_POINTS, as_queries=False)
+        self.padded_points, self.offsets = len(x_squares), offsets[: len(queries)]
+        if arithmetic == "tensor":
+            self.fields = (q, x, *((v * deflation).astype(np.float32) for v in (q_squares, x_squares)), chunks)
+        else:
+            self.fields = (q, x, width, len(q_squares))
 
-        def prepared(x: Array, multiple: int) -> Array:
-            padded = xp.zeros((blocks(len(x), multiple) * multiple, width))
-            inner = padded[: len(x), : tree.dims]
-            xp.multiply(x - centre, scale, out=inner)
-            xp.clip(inner, -LARGEST[arithmetic], LARGEST[arithmetic], out=inner)
-            return padded
+    def _laid_out(self, rows: Array, multiple: int, as_queries: bool) -> tuple[Array, Array, Array]:
+        """Return the rows, padded to a multiple, in the kernel's order; their squared lengths; and queries' norms."""
+        xp, width, p, largest = self.xp, self.width, self.window.p, LARGEST[self.arithmetic]
+        count, tensor = blocks(len(rows), multiple) * multiple, self.arithmetic == "tensor"
+        out = xp.empty((count, 2 * width), np.float16) if tensor else xp.empty((width, count), self.dtype)
+        squares, norms = xp.empty(count), xp.empty(count if as_queries else 0)
+        step = max(1, SLAB_BYTES // (8 * width * multiple)) * multiple
+        for start in range(0, count, step):
+            part = slice(start, start + step)
+            slab = xp.zeros((min(step, count - start), width))
+            inner = slab[: len(rows) - start, : self.tree.dims]
+            xp.subtract(rows[part], self.centre, out=inner)
+            inner *= self.scale
+            xp.clip(inner, -largest, largest, out=inner)
+            squares[part] = (slab * slab) @ xp.ones(width)
+            if as_queries:
+                norms[part] = xp.sqrt(squares[part]) if p == 2 else xp.linalg.norm(slab, p, axis=1)
+            if tensor:
+                out[part] = self._fragments(slab, as_queries).reshape(len(slab), -1)
+            else:
+                out[:, part] = slab.T
+        return out, squares, norms
 
-        q, x = prepared(queries.coordinates, BLOCK_QUERIES), prepared(tree.points.coordinates, STAGE_POINTS)
-        self.padded_points = len(x)
-        q_squares = (q * q) @ xp.ones(width)
-        self.offsets = (xp.sqrt(q_squares) if window.p == 2 else xp.linalg.norm(q, window.p, axis=1))[: len(queries)]
-        if arithmetic != "tensor":
-            self.fields = (*(v.T.astype(self.dtype, order="C") for v in (q, x)), width, len(q))
-            return
-        squares = [(v * deflation).astype(np.float32) for v in (q_squares, (x * x) @ xp.ones(width))]
-        q, x, self.packed = self._halves(-2 * q), self._halves(x), tree.dims <= 8
+    def _fragments(self, rows: Array, as_queries: bool) -> Array:
+        """Return the orders of mma.m16n8k16, from (half, tile, [row half], row, step, column half, lane, pair)."""
+        halves, steps = self._halves(-2 * rows if as_queries else rows), self.width // 16
         if self.packed:
-            q[0, :, 8:], x[1, :, 8:] = q[1, :, :8], x[0, :, :8]
-        # The fragment orders of mma.m16n8k16, from (half, tile, [row half], row, step, column half, lane, pair).
-        q = q.reshape(2, -1, 2, 8, width // 16, 2, 4, 2).transpose(1, 4, 0, 3, 6, 5, 2, 7)
-        x = x.reshape(2, -1, 8, 8, width // 16, 2, 4, 2).transpose(1, 4, 2, 3, 6, 0, 5, 7)
-        self.fields = (xp.ascontiguousarray(q), xp.ascontiguousarray(x), *squares, chunks)
+            halves[int(not as_queries), :, 8:] = halves[int(as_queries), :, :8]
+        if as_queries:
+            return halves.reshape(2, -1, 2, 8, steps, 2, 4, 2).transpose(1, 4, 0, 3, 6, 5, 2, 7)
+        return halves.reshape(2, -1, 8, 8, steps, 2, 4, 2).transpose(1, 4, 2, 3, 6, 0, 5, 7)
 
     def _halves(self, x: Array) -> Array:
         halves = self.xp.empty((2, *x.shape), np.float16)
@@ -178,7 +200,7 @@ class _Operands:
         grid = tiles, splits(device, 8 * tiles, self.padded_points // (2 * STAGE_POINTS), waves=8)
         shared = (
             self.tree.as_given,
-            structs.queries_struct(self.queries, first, stop),
+            structs.queries_struct(self.queries, Slots(first, stop)),
             structs.window_struct(device, self.window),
         )
         reduction = *shared, columns, slack, self.padded_points, shrink, structs.narrowing(stretches), out
@@ -229,8 +251,11 @@ def wide_sums(
     return in_groups(xp, run, request, stretches, MOST_TERMS, MOST_TERMS)
 
 
-def screens(tree: Tree, queries: Queries, window: Window) -> Iterator[tuple[int, int, list[Array], float]]:
-    """Yield, for batches of queries, levels of lower bounds on their distances to the leaves, and the bounds' unit."""
+def screens(tree: Tree, queries: Queries, window: Window, search_cost: float) -> Iterator[tuple[Slots, structs.Screen]]:
+    """Yield the launches of a search, each with the screen of its queries.
+
+    The search may meet every pair, at ``search_cost`` instructions each.
+    """
     device, xp, d, n = tree.device, tree.xp, tree.dims, len(tree.points)
     outlook = Outlook(tree, queries, window)
     unit = 16 / outlook.spread
@@ -248,4 +273,7 @@ def screens(tree: Tree, queries: Queries, window: Window) -> Iterator[tuple[int,
         operands.launch(
             instance("Screener", structs.norm_code(window.p)), first, stop, None, slack, shrink, [1.0], bounds
         )
-        yield first, stop, levels_above(device, bounds), window.divisors_and_radius()[1] / unit
+        levels = structs.levels_struct(levels_above(device, bounds))
+        screen = structs.Screen(levels, first, float(window.divisors_and_radius()[1] / unit))
+        for slots in paced_walks(device, stop - first, xp.arange(first, stop), leaves, structs.LEAF * search_cost, 4):
+            yield slots, screen

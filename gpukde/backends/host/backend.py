@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,7 @@ class HostBackend:
     ndtr = staticmethod(ndtr)
     free_memory = staticmethod(free_memory)
     to_host = staticmethod(np.asarray)
+    selected = staticmethod(nullcontext)
 
     def asarray(self, array: Any, copy: bool = False) -> np.ndarray:
         return np.array(host_array(array), dtype=np.float64, order="C", copy=copy or None)

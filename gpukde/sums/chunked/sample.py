@@ -87,6 +87,10 @@ class Chunked(Summable):
     def effective_size(self) -> float:
         return self.outline.effective_size
 
+    @property
+    def held_rows(self) -> int:
+        return 0
+
     def whole(self, purpose: str) -> Summable:
         if self.source.is_lazy:
             raise ValueError(f"{purpose} needs all the rows in one place, so it cannot work on a Dask array.")
