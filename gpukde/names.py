@@ -1,12 +1,19 @@
 """The names of users' columns, and settings that have an entry for each."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
 def describe_column(k: int, names: Sequence[str] | None) -> str:
     return f"column {k}" if names is None else f"column {names[k]!r}"
+
+
+def describe_columns(chosen: Iterable[bool], names: Sequence[str] | None) -> str:
+    listed = [describe_column(k, names) for k, is_chosen in enumerate(chosen) if is_chosen]
+    if len(listed) > 8:
+        listed[7:] = [f"{len(listed) - 7} more"]
+    return " and ".join(filter(None, [", ".join(listed[:-1]), listed[-1]]))
 
 
 def refuse_gradient(array: Any, name: str) -> None:

@@ -6,6 +6,7 @@ the graph has made them.
 """
 
 import copy
+import inspect
 import io
 import pickle
 from collections.abc import Iterable, Sequence
@@ -149,7 +150,7 @@ def _called(model: Any, call: Call, X: Any) -> Any:
 def _whole(model: Any, call: Call, X: Any) -> Any:
     """Call the method without batches, so that one set of sums answers it."""
     name, arguments, options = call
-    return getattr(type(model), name).__wrapped__(model, X, *arguments, **options)
+    return inspect.unwrap(getattr(type(model), name))(model, X, *arguments, **options)
 
 
 def _question(backend: Backend, model: Any, call: Call, X: Any) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpukde.backends import get_backend
 from gpukde.backends.values import Points, count_true
-from gpukde.inputs import describe_column
+from gpukde.names import describe_columns
 from gpukde.selection.problem import Problem
 from gpukde.selection.ties import ROUNDING, Ties, read_ties, repeats_per_row
 from gpukde.sums import Array, Sample, Summable
@@ -169,7 +169,7 @@ def summarise(problem: Problem) -> Summary:
     if not (varying.any() if problem.form == "scalar" else varying.all()):
         verb, pronoun = ("is", "it") if (~varying).sum() == 1 else ("are", "them")
         raise ValueError(
-            f"No bandwidth can be chosen: {list_columns(problem, ~varying)} {verb} constant. "
+            f"No bandwidth can be chosen: {describe_columns(~varying, problem.names)} {verb} constant. "
             f"Drop {pronoun}, or give bandwidth as numbers."
         )
     return summary
@@ -180,13 +180,6 @@ def check_independent(problem: Problem, correlation: np.ndarray) -> None:
     if values[0] < COLLINEAR:
         involved = np.linalg.norm(vectors[:, values < COLLINEAR], axis=1) > 1e-3
         raise ValueError(
-            f"No bandwidth matrix can be chosen: {list_columns(problem, involved)} are collinear. "
+            f"No bandwidth matrix can be chosen: {describe_columns(involved, problem.names)} are collinear. "
             "Drop one of them, or use bandwidth_form='diagonal'."
         )
-
-
-def list_columns(problem: Problem, chosen: np.ndarray) -> str:
-    names = [describe_column(k, problem.names) for k in np.flatnonzero(chosen).tolist()]
-    if len(names) > 8:
-        names[7:] = [f"{len(names) - 7} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -10,6 +10,7 @@ import numpy as np
 from gpukde.backends.values import Queries, count_true, probe_rows
 from gpukde.bandwidth import Window, column_widths, scale_bandwidth
 from gpukde.kernels import GAUSSIAN
+from gpukde.names import describe_columns
 from gpukde.progress import progress
 from gpukde.selection.criteria import SquaredError
 from gpukde.selection.problem import USUAL_RTOL, Loss, Problem, Selection, SelectionWarning
@@ -17,7 +18,7 @@ from gpukde.selection.regression_plugin import regression_plugin
 from gpukde.selection.search import Search
 from gpukde.selection.share import affordable_rows, affordable_summary, shrinkage, subsample
 from gpukde.selection.space import Space, capped, parameter_count, pooled_steps, search_space
-from gpukde.selection.summary import Summary, list_columns, summarise
+from gpukde.selection.summary import Summary, summarise
 from gpukde.selection.untied import merge_copies, merge_shared
 from gpukde.sums import Sample
 
@@ -54,8 +55,8 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
     selection = search.record(best)
     if (on_step := search.space.on_floor(best) & (search.space.floors == steps)).any():
         reason = (
-            f"the criterion still falls at the rounding step of {list_columns(problem, on_step)}, so that step is "
-            "used. If the values are exact and not rounded, give a narrower bandwidth as a number"
+            f"the criterion still falls at the rounding step of {describe_columns(on_step, problem.names)}, so that "
+            "step is used. If the values are exact and not rounded, give a narrower bandwidth as a number"
         )
         warnings.warn(f"bandwidth={name!r}: {reason}.", SelectionWarning, stacklevel=6)
         return replace(selection, fallback=reason)
