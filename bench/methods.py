@@ -8,10 +8,10 @@ import warnings
 import numpy as np
 
 from bench.exact import checked_rows, log_weights
-from bench.forcing import tiles_only
 from bench.table import Row, timed
 from gpukde import ECDF, EmptyWindowWarning, Histogram, KernelClassifier, KernelQuantileRegression, KernelRegression
 from gpukde.backends import get_backend
+from gpukde.sums.forcing import forced
 
 RTOL = 1e-5
 
@@ -52,7 +52,7 @@ def median_row(backend, n, kernel="gaussian", narrowing=1, target=None):
     case = f"Conditional median, n = m = {n:,}, d = 2, {kernel}" + (f", h / {narrowing}" if narrowing > 1 else "")
     if target is None:
         return Row(case, seconds, error=error)
-    with tiles_only(backend):
+    with forced(backend, "no lattice"):
         mean, _ = timed(lambda: predict(KernelRegression), backend, warm=warm)
     return Row(case, seconds, "gpukde's mean, tiled", mean, target, error)
 

@@ -96,11 +96,11 @@ def gpu_cases():
 
 
 def gpu_rows():
-    from bench.forcing import tiles_only
+    from gpukde.sums.forcing import forced
 
     for label, case, target in gpu_cases():
         yield case.beside_keops(label, target)
-    with tiles_only("cuda"):
+    with forced("cuda", "no lattice"):
         yield normal("cuda", 3, h=3.0).beside_keops("Tiles alone, d = 3, h = 3: nothing skipped", 1.35)
         for d in (2, 3):
             yield normal("cuda", d).beside_keops(f"Tiles alone, Gaussian density, d = {d}", 6)

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpukde.bandwidth import Nearest as Nearest
-    from gpukde.bare import kernel_sum as kernel_sum
     from gpukde.classification import KernelClassifier as KernelClassifier
     from gpukde.density import KernelDensity as KernelDensity
     from gpukde.empirical import ECDF as ECDF
     from gpukde.empirical import Histogram as Histogram
     from gpukde.empirical import NaiveDensity as NaiveDensity
-    from gpukde.fitting.supervised import EmptyWindowWarning as EmptyWindowWarning
+    from gpukde.fitting.empty_windows import EmptyWindowWarning as EmptyWindowWarning
     from gpukde.grid import Grid as Grid
     from gpukde.metrics import Minkowski as Minkowski
     from gpukde.neighbors import KNeighborsClassifier as KNeighborsClassifier
     from gpukde.neighbors import KNeighborsRegressor as KNeighborsRegressor
+    from gpukde.plain_sum import kernel_sum as kernel_sum
     from gpukde.quantile import KernelQuantileRegression as KernelQuantileRegression
     from gpukde.regression import KernelRegression as KernelRegression
     from gpukde.selection import SelectionWarning as SelectionWarning
@@ -25,7 +25,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command line's help need not wait for SciPy and scikit-learn.
 _HOMES = {
     "ECDF": "empirical",
-    "EmptyWindowWarning": "fitting.supervised",
+    "EmptyWindowWarning": "fitting.empty_windows",
     "Grid": "grid",
     "Histogram": "empirical",
     "KNeighborsClassifier": "neighbors",
@@ -38,7 +38,7 @@ _HOMES = {
     "NaiveDensity": "empirical",
     "Nearest": "bandwidth",
     "SelectionWarning": "selection",
-    "kernel_sum": "bare",
+    "kernel_sum": "plain_sum",
 }
 _SUBMODULES = ("curves", "dimension", "plot")
 __all__ = list(_HOMES)

@@ -101,13 +101,15 @@ class Window:
     """The weight ``profile(‖(x − q) / bandwidth‖_p)`` of a point x at a query q.
 
     ``bandwidth`` has shape (d,), or (d, d) for a covariance matrix. Backends see the first form only.
-    The smaller the ``magnitudes``, the farther its tails are followed.
+    The smaller the ``magnitudes``, the farther its tails are followed. With ``neighbours = k``, the bandwidth is in
+    units of the radius midway between a query's k-th distance and the next larger one.
     """
 
     profile: Profile
     bandwidth: np.ndarray
     p: float = 2.0
     magnitudes: Magnitudes = field(default=Magnitudes(), kw_only=True)
+    neighbours: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.bandwidth.ndim == 2 and np.count_nonzero(self.bandwidth) == len(self.bandwidth):
@@ -119,6 +121,17 @@ class Window:
     def is_normal(self) -> bool:
         """Whether the window is a normal density, which factors over the axes."""
         return isinstance(self.profile, Gaussian) and self.p == 2
+
+    @property
+    def hides_columns(self) -> bool:
+        """Whether a long way along one column can hide the way along the others."""
+        return self.p > 2 or self.bandwidth.ndim == 2
+
+    @property
+    def box(self) -> np.ndarray:
+        """The farthest that a point one bandwidth away can lie along each column."""
+        widening = len(self.bandwidth) ** max(0.5 - 1 / self.p, 0) if self.bandwidth.ndim == 2 else 1
+        return column_widths(self.bandwidth) * widening
 
     @property
     def log_volume(self) -> float:

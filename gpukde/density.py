@@ -1,7 +1,6 @@
 """Kernel density estimation."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -10,21 +9,22 @@ import numpy as np
 from sklearn.base import DensityMixin
 
 from gpukde.backends import HOST
-from gpukde.bandwidth import column_widths
-from gpukde.fitting.base import weighted_sample
-from gpukde.fitting.batches import by_rows, by_slabs
-from gpukde.fitting.confined import ConfinedEstimator
-from gpukde.fitting.streaming import table_shape
+from gpukde.bandwidth import Window, column_widths
+from gpukde.fitting import evaluate
+from gpukde.fitting.axes import grid_axes
+from gpukde.fitting.estimator import Estimator
+from gpukde.fitting.job import Job
+from gpukde.fitting.training import Training
 from gpukde.grid import Grid
-from gpukde.inputs import Library, is_dask, read_numbers, read_table, read_weights, refuse_transposed
+from gpukde.inputs import Library, is_dask, read_numbers, read_shares, read_weights, refuse_transposed
 from gpukde.limits import require_memory
 from gpukde.metrics import norm_exponent
+from gpukde.rows.sizes import table_shape
 from gpukde.selection import select_density
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores
 from gpukde.statistics.cell_means import cell_centres, cell_means, steps_per_cell
 from gpukde.statistics.distribution import Distribution
-from gpukde.sums import Array, Queries, Sample, Summable, Sums
-from gpukde.sums.folded import Folded
+from gpukde.sums import TOTAL, Nodes, Queries, Request
 
 LOG_SMALLEST_DENSITY = math.log(1e-300)
 LOG2_LEVEL_DRAWS = 16
@@ -34,7 +34,7 @@ LEVEL_RTOL = 1e-4
 CRITERIA = {"lscv": least_squares_scores, "mlcv": likelihood_scores}
 
 
-class KernelDensity(DensityMixin, ConfinedEstimator):
+class KernelDensity(DensityMixin, Estimator):
     """The density ``f(x) = Σ w_i K(‖x − X_i‖ / h) / (Σw h^d c)``, where c gives the kernel unit mass.
 
     Parameters
@@ -78,41 +78,30 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), and choose the bandwidth if a selector is named. ``y`` is ignored."""
-        self._read_settings()
-        p = norm_exponent(self.metric)
-        refuse_transposed(*(table_shape(X) if hasattr(X, "shape") else table_shape(read_numbers(X, "X"))))
-        sample: Summable
-        if chunks := self._read_chunks(X, sample_weight):
-            sample = self._confined(chunks[0], self.bounds)
+        norm_exponent(self.metric)
+        training = Training(self, X, sample_weight, "density")
+        refuse_transposed(*table_shape(X if hasattr(X, "shape") else read_numbers(X, "X")))
+        if training.may_stream():
+            training.take_chunks()
         else:
-            rows = self._read_rows(X, sample_weight)
-            wrap = self._read_domain(*rows, self.bounds)
-            plain, _ = weighted_sample(*rows)
-            sample = wrap(plain) if wrap else plain
-        self._fit_bandwidth(sample, p, select_density)
-        self._sample = sample
-        return self
+            training.take_table()
+        training.choose_bandwidth(select_density)
+        return training.finish()
 
-    @by_rows
     def pdf(self, X: Any) -> Any:
         """Return the density at each row of X. Below 1e-300 it may be zero."""
-        points = self._read_queries(X)
-        floor = None if self._window.profile.compact else self._sample.xp.full(len(points), self._log_floor)
-        return self._export(
-            self._density(self._sample.sums(Queries(points, log_floor=floor), self._window, self._rtol)), X
-        )
+        return evaluate.at_rows(self._model, self._densities, X)
 
-    @by_rows
     def score_samples(self, X: Any) -> Any:
         """Return the log density at each row of X. For the Gaussian it is finite however far the row lies."""
-        return self._export(self._log_density(self._read_queries(X), self._rtol), X)
+        return evaluate.at_rows(self._model, self._log_densities(self._model.rtol), X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the total log density of the rows of X, as scikit-learn's does. Weights are scaled to mean one."""
         logs = self.score_samples(X)
         if sample_weight is None:
             return float(logs.sum())
-        backend = self._sample.backend if Library.of(logs).on_device else HOST
+        backend = self._model.backend if Library.of(logs).on_device else HOST
         weights = sample_weight.compute() if is_dask(sample_weight) else sample_weight
         logs, weights = backend.asarray(logs), read_weights(weights, len(logs), backend)
         return float(
@@ -127,40 +116,44 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         """
         if not (isinstance(average, bool | np.bool_) or average == "auto"):
             raise ValueError(f"average must be True, False or 'auto', got {average!r}.")
-        window = self._window
-        axes, picked = self._grid_axes(grid, 1, column_widths(window.bandwidth) * (1 if window.profile.compact else 4))
+        model, window, job = self._model, self._window, self._densities
+        axes, picked = grid_axes(model, grid, 1, column_widths(window.bandwidth) * (1 if window.profile.compact else 4))
         if not (picked and steps_per_cell(window, axes).max() > 1 if average == "auto" else average):
-            return self._node_densities(axes)
+            return evaluate.as_grid(model, axes, evaluate.on_axes(model, job, axes))
         if min(map(len, axes)) < 2:
             raise ValueError("average=True needs at least 2 nodes along each axis, since cells meet between them.")
         cells = math.prod(map(len, axes))
-        require_memory(self._sample.backend, CELL_BYTES * cells, f"grid has {cells:,} cells", "Use fewer nodes.")
+        require_memory(model.backend, CELL_BYTES * cells, f"grid has {cells:,} cells", "Use fewer nodes.")
         axes = tuple(map(cell_centres, axes)) if picked else axes
-        means = cell_means(self._sample, window, self._domain, axes, self._rtol, self._on_axes)
-        return replace(self._grid(axes, means.ravel()), averaged=True)
+        means = cell_means(
+            model.plan, window, axes, model.rtol, lambda finer: job.run(model, Nodes(model.xp, finer, job.log_floor))
+        )
+        return evaluate.as_grid(model, axes, model.export(means), averaged=True)
 
     def cv_scores(self, bandwidths: Any, criterion: str = "lscv") -> np.ndarray:
         """Return the criterion at each bandwidth: "lscv", which is best least, or "mlcv", which is best greatest."""
         if criterion not in CRITERIA:
             raise ValueError(f"criterion must be one of {list(CRITERIA)}, got {criterion!r}.")
-        windows = self._read_windows(bandwidths)
-        return CRITERIA[criterion](self._sample, windows, self._rtol)
+        return CRITERIA[criterion](self._model.plan, self._windows(bandwidths), self._model.rtol)
 
-    @by_rows
     def cdf(self, X: Any) -> Any:
         """Return the probability of lying at or below each row of X in every column, within ``rtol``.
 
         Several columns need the Euclidean Gaussian with no matrix. A period's mass counts from where it starts.
         """
-        points = self._read_queries(X)
-        return self._export(self._distribution("cdf").cdf(points, self._rtol), X)
+        _, window, domain = self._distribution("cdf")
+        model = replace(self._model, plan=self._model.plan.whole("KernelDensity.cdf"))
+        job = Job.pointwise(
+            lambda model, at: Distribution(model.plan.sample, window, domain).cdf(at.coordinates, model.rtol)
+        )
+        return evaluate.at_rows(model, job, X)
 
     def ppf(self, q: Any) -> Any:
         """Return the quantiles at the probabilities q, (m,), of a density in one column."""
         distribution = self._distribution("ppf")
         if self.n_features_in_ > 1:
             raise ValueError(f"ppf needs a density in one column, and this one has {self.n_features_in_}.")
-        return self._export(distribution.ppf(self._read_shares(q, "q"), self._rtol), q)
+        return self._model.export(distribution.ppf(read_shares(q, "q", self._model.backend), self._model.rtol), q)
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
         """Return (n_samples, d) independent draws. ``random_state`` is a seed or a NumPy generator."""
@@ -168,9 +161,9 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         if isinstance(n_samples, bool) or not isinstance(n_samples, Integral) or n_samples < 0:
             raise ValueError(f"n_samples must be an integer, zero or more, got {n_samples!r}.")
         needed = DRAW_BYTES * int(n_samples) * (self.n_features_in_ + 1)
-        for backend in {HOST, self._sample.backend}:
+        for backend in {HOST, self._model.backend}:
             require_memory(backend, needed, f"n_samples is {n_samples:,}", "Draw fewer at a time.")
-        return self._export(distribution.random(int(n_samples), np.random.default_rng(random_state)))
+        return self._model.export(distribution.random(int(n_samples), np.random.default_rng(random_state)))
 
     def level(self, mass: Any) -> Any:
         """Return the greatest density t for which the region where ``f ≥ t`` holds this mass.
@@ -179,44 +172,25 @@ class KernelDensity(DensityMixin, ConfinedEstimator):
         One mass gives a float, and several a NumPy array.
         """
         distribution = self._distribution("level")
-        xp, masses = self._sample.xp, self._read_shares(mass, "mass")
-        logs = xp.sort(self._log_density(distribution.even(LOG2_LEVEL_DRAWS), LEVEL_RTOL))
+        model, xp, masses = self._model, self._model.xp, read_shares(mass, "mass", self._model.backend)
+        logs = xp.sort(self._log_densities(LEVEL_RTOL).run(model, Queries(distribution.even(LOG2_LEVEL_DRAWS))))
         ranks = xp.minimum((1 - masses) * len(logs), len(logs) - 1).astype(np.int64)
-        levels = self._sample.backend.to_host(xp.where(masses == 1, 0.0, xp.exp(logs[ranks])))
+        levels = model.backend.to_host(xp.where(masses == 1, 0.0, xp.exp(logs[ranks])))
         return levels if np.ndim(mass) else float(levels[0])
 
-    @by_slabs
-    def _node_densities(self, grid: Any) -> Grid:
-        axes = self._read_axes(grid, 1)
-        return self._grid(axes, self._on_axes(axes))
+    @property
+    def _densities(self) -> Job:
+        request, unit = Request(window := self._window, TOTAL, self._model.rtol), self._log_unit(window)
+        floor = None if window.profile.compact else LOG_SMALLEST_DENSITY + unit
+        return Job(lambda model, _, sums: model.backend.unscaled(sums.total, sums.log_scale, unit), request, 1, floor)
 
-    def _on_axes(self, axes: Sequence[np.ndarray]) -> Array:
-        return self._density(self._sample.grid_sums(axes, self._window, self._rtol, log_floor=self._log_floor))
+    def _log_densities(self, rtol: float) -> Job:
+        unit = self._log_unit(window := self._window)
+        return Job(lambda model, _, sums: sums.log_total(model.xp) - unit, Request(window, TOTAL, rtol))
+
+    def _log_unit(self, window: Window) -> float:
+        return window.log_volume + math.log(self._model.plan.rows.total_weight)
 
     def _distribution(self, method: str) -> Distribution:
-        window, rows = self._window, self._sample.whole(f"KernelDensity.{method}")
-        rows = rows.inner if isinstance(rows, Folded) else rows
-        assert isinstance(rows, Sample)
-        return Distribution(rows, window, self._domain)
-
-    def _read_shares(self, shares: Any, name: str) -> Array:
-        table = read_table(shares, name, self._sample.backend, allow_empty=True)
-        if table.array.shape[1] > 1 or table.low[0] < 0 or table.high[0] > 1:
-            raise ValueError(f"{name} must be a number from 0 to 1, or a 1-D array of them.")
-        return table.array.ravel()
-
-    @property
-    def _log_normaliser(self) -> float:
-        return self._window.log_volume + math.log(self._sample.total_weight)
-
-    @property
-    def _log_floor(self) -> float:
-        return LOG_SMALLEST_DENSITY + self._log_normaliser
-
-    def _density(self, sums: Sums) -> Array:
-        with np.errstate(over="ignore"):
-            return self._sample.xp.exp(sums.log_total(self._sample.xp) - self._log_normaliser)
-
-    def _log_density(self, points: Array, rtol: float) -> Array:
-        sums = self._sample.sums(Queries(points), self._window, rtol)
-        return sums.log_total(self._sample.xp) - self._log_normaliser
+        plan = self._model.plan
+        return Distribution(plan.rows.whole(f"KernelDensity.{method}"), self._window, plan.geometry.domain)

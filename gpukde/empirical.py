@@ -1,42 +1,53 @@
 """Estimators for one column that only count: the empirical distribution, the histogram and the naive density."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from gpukde.bandwidth import column_widths
-from gpukde.fitting.base import TableEstimator, weighted_sample
-from gpukde.fitting.batches import by_rows
-from gpukde.fitting.smoother import KernelEstimator
-from gpukde.inputs import read_table
+from gpukde.fitting import evaluate
+from gpukde.fitting.estimator import Estimator
+from gpukde.fitting.job import Job
+from gpukde.fitting.training import Training
+from gpukde.inputs import read_shares
+from gpukde.rows import Sample
 from gpukde.selection import select_density
 from gpukde.statistics.binning import bin_shares, check_bins, choose_edges
-from gpukde.sums import Array, Sample
-from gpukde.sums.ranks import count_up_to, ranked, share_between, value_at_share
+from gpukde.sums import Array, Plan
+from gpukde.sums.cumulative.ranks import count_up_to, ranked, share_between, value_at_share
 
 
-class _ColumnEstimator(TableEstimator):
-    _sample: Sample
-
+class _OneColumn(Estimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.one_d_array, tags.input_tags.two_d_array = True, False
         return tags
 
-    def _read_column(self, X: Any, sample_weight: Any) -> Sample:
-        backend, table, weights = self._read_rows(X, sample_weight)
-        if (d := table.array.shape[1]) > 1:
+    def _training(self, X: Any, sample_weight: Any) -> Training:
+        training = Training(self, X, sample_weight, "density")
+        if (d := len(training.given.low)) > 1:
             raise ValueError(
-                f"{type(self).__name__} takes one column, and X has {d}. Fit each column alone, or use KernelDensity."
+                f"{training.owner} takes one column, and X has {d}. Fit each column alone, or use KernelDensity."
             )
-        return weighted_sample(backend, table, weights)[0]
+        training.take_table()
+        return training
+
+    def _at(self, X: Any, function: Callable[[Sample, Array], Any]) -> Any:
+        """Return ``function(the model's sample, x)`` for the values in X."""
+        return evaluate.at_rows(
+            self._model, Job(lambda model, at, _: function(model.plan.sample, at.coordinates.ravel())), X
+        )
 
 
-class ECDF(_ColumnEstimator):
+def _cdf(sample: Sample, x: Array) -> Array:
+    return share_between(sample, None, count_up_to(sample, x))
+
+
+class ECDF(_OneColumn):
     """The empirical distribution function ``F(x) = Σ_{X_i ≤ x} w_i / Σw`` of one column."""
 
     def __init__(self, *, backend: str = "auto") -> None:
@@ -44,23 +55,18 @@ class ECDF(_ColumnEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take the values in X, (n,) or (n, 1). ``y`` is ignored."""
-        self._sample = ranked(self._read_column(X, sample_weight))
-        return self
+        training = self._training(X, sample_weight)
+        return training.finish(plan=Plan(ranked(training.model.plan.sample)), dropped=None)
 
-    @by_rows
     def cdf(self, X: Any) -> Any:
         """Return the share of the weight at or below each value in X."""
-        return self._export(self._cdf(X), X)
+        return self._at(X, _cdf)
 
     def ppf(self, q: Any) -> Any:
         """Return the least data value at which `cdf` reaches each q in [0, 1], as NumPy's "inverted_cdf" does."""
-        check_is_fitted(self)
-        table = read_table(q, "q", self._sample.backend, allow_empty=True)
-        if table.array.shape[1] > 1 or table.low[0] < 0 or table.high[0] > 1:
-            raise ValueError("q must be a probability from 0 to 1, or a 1-D array of them.")
-        return self._export(value_at_share(self._sample, table.array.ravel()), q)
+        model = self._model
+        return model.export(value_at_share(model.plan.sample, read_shares(q, "q", model.backend)), q)
 
-    @by_rows
     def confidence_band(self, X: Any, level: float = 0.95) -> tuple[Any, Any]:
         """Return ``F ∓ √(ln(2 / (1 − level)) / 2n)`` at each value in X, within [0, 1].
 
@@ -69,16 +75,16 @@ class ECDF(_ColumnEstimator):
         """
         if not (isinstance(level, Real) and 0 < float(level) < 1):
             raise ValueError(f"level must be a number strictly between 0 and 1, got {level!r}.")
-        shares, xp = self._cdf(X), self._sample.xp
-        margin = math.sqrt(math.log(2 / (1 - level)) / (2 * self._sample.effective_size))
-        return self._export(xp.maximum(shares - margin, 0), X), self._export(xp.minimum(shares + margin, 1), X)
+        margin = math.sqrt(math.log(2 / (1 - level)) / (2 * self._model.plan.rows.effective_size))
 
-    def _cdf(self, X: Any) -> Array:
-        x = self._read_queries(X).ravel()
-        return share_between(self._sample, None, count_up_to(self._sample, x))
+        def band(sample: Sample, x: Array) -> tuple[Array, Array]:
+            shares = _cdf(sample, x)
+            return sample.xp.maximum(shares - margin, 0), sample.xp.minimum(shares + margin, 1)
+
+        return self._at(X, band)
 
 
-class Histogram(_ColumnEstimator):
+class Histogram(_OneColumn):
     """The density ``(weight in the bin) / (Σw · its width)`` of one column. Σw counts the data outside the edges too.
 
     Parameters
@@ -99,33 +105,26 @@ class Histogram(_ColumnEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take the values in X, (n,) or (n, 1). ``y`` is ignored. The model keeps the bins, and not the data."""
-        bins = check_bins(self.bins)
-        data = ranked(self._read_column(X, sample_weight))
-        self.edges_ = choose_edges(data, bins)
-        self.density_ = bin_shares(data, self.edges_) / np.diff(self.edges_)
+        bins, training = check_bins(self.bins), self._training(X, sample_weight)
+        edges = choose_edges(data := ranked(training.model.plan.sample), bins)
+        training.learnt |= {"edges_": edges, "density_": (density := bin_shares(data, edges) / np.diff(edges))}
         # For each edge, the density that starts there.
-        steps = [data.backend.asarray(array, copy=True) for array in (self.edges_, np.append(self.density_, 0.0))]
-        self._sample = Sample(
-            data.backend, steps[0][:, None], None, steps[1][None], (self.edges_[:1], self.edges_[-1:])
-        )
-        return self
+        starts, heights = (data.backend.asarray(array, copy=True) for array in (edges, np.append(density, 0.0)))
+        return training.finish(plan=Plan(Sample(data.backend, starts[:, None], None, heights[None])), dropped=None)
 
-    @by_rows
     def pdf(self, X: Any) -> Any:
         """Return the density at each value in X: zero outside the edges."""
-        x, steps = self._read_queries(X).ravel(), self._sample
-        assert steps.points.values is not None
-        return self._export(steps.points.values[0][count_up_to(steps, x) - 1 - (x == steps.points.high[0])], X)
+        return self._at(X, lambda steps, x: steps.values[0][count_up_to(steps, x) - 1 - (x == steps.high[0])])  # type: ignore[index]
 
 
-class NaiveDensity(_ColumnEstimator, KernelEstimator):
+class NaiveDensity(_OneColumn):
     """Rosenblatt's estimate ``(F(x + h) − F(x − h)) / 2h`` for one column, where F is the `ECDF`.
 
     ``bandwidth`` is h, or the name of one of `KernelDensity`'s selectors. The window (x − h, x + h] is half open, where
     the rectangular kernel's is open.
     """
 
-    kernel, bandwidth_form, rtol = "rectangular", "diagonal", 1e-5
+    kernel = "rectangular"
 
     def __init__(self, bandwidth: Any = "auto", *, backend: str = "auto") -> None:
         self.bandwidth = bandwidth
@@ -133,15 +132,13 @@ class NaiveDensity(_ColumnEstimator, KernelEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take the values in X, (n,) or (n, 1), and choose the bandwidth if a selector is named. ``y`` is ignored."""
-        self._read_settings()
-        sample = self._read_column(X, sample_weight)
-        self._fit_bandwidth(sample, 2.0, select_density)
-        self._sample = ranked(sample)
-        return self
+        training = self._training(X, sample_weight)
+        training.choose_bandwidth(select_density)
+        return training.finish(plan=Plan(ranked(training.model.plan.sample)), dropped=None)
 
-    @by_rows
     def pdf(self, X: Any) -> Any:
         """Return the density at each value in X."""
-        x, sample = self._read_queries(X).ravel(), self._sample
-        h = float(column_widths(self.bandwidth_)[0])
-        return self._export(share_between(sample, count_up_to(sample, x - h), count_up_to(sample, x + h)) / (2 * h), X)
+        h = float(column_widths(self._window.bandwidth)[0])
+        return self._at(
+            X, lambda rows, x: share_between(rows, count_up_to(rows, x - h), count_up_to(rows, x + h)) / (2 * h)
+        )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backends.host.backend import host_array
+from gpukde.dlpack import host_array
 from gpukde.names import as_lists
 
 CLUSTER_VALUES = 5

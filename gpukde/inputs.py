@@ -1,5 +1,6 @@
 """Users' arrays in, checked and on a backend; results out, in the library that the queries came in."""
 
+import math
 import sys
 from collections.abc import Sequence
 from numbers import Real
@@ -8,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils.validation import check_array
 
-from gpukde.backends.host.backend import DLPACK_HOST_DEVICES, host_array
 from gpukde.backends.protocol import Backend
+from gpukde.backends.values import Array
+from gpukde.dlpack import DLPACK_HOST_DEVICES, host_array
 from gpukde.frames import as_frame, column_names, dates_message, frame_numbers
 from gpukde.names import describe_column, refuse_gradient
-from gpukde.sums import Array
 
 TIGHTEST_RTOL = 1e-12
 LOOSEST_RTOL = 0.1
@@ -128,6 +129,13 @@ def read_weights(weights: Any, n: int, backend: Backend) -> Array | None:
     return None if table.low[0] == table.high[0] else table.array.ravel() / table.high[0]
 
 
+def read_shares(shares: Any, name: str, backend: Backend) -> Array:
+    table = read_table(shares, name, backend, allow_empty=True)
+    if table.array.shape[1] > 1 or table.low[0] < 0 or table.high[0] > 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, or a 1-D array of them.")
+    return table.array.ravel()
+
+
 def check_weight_shape(shape: tuple[int, ...], n: int) -> None:
     if shape != (n,):
         raise ValueError(f"sample_weight must have one entry for each of the {n} rows, got shape {shape}.")
@@ -138,6 +146,12 @@ def check_weight_range(least: float, greatest: float) -> None:
         raise ValueError(f"sample_weight has negative entries (the least is {least:g}). Weights must be zero or more.")
     if greatest == 0:
         raise ValueError("sample_weight is all zero. At least one weight must be positive.")
+
+
+def least_magnitude(xp: Any, y: Array) -> float:
+    """Return the least that is not zero, or infinity."""
+    sizes = xp.abs(y)
+    return float(sizes.min()) or float(xp.where(sizes > 0, sizes, math.inf).min())
 
 
 def check_same_rows(name: str, rows: int, n: int, other: str = "X") -> None:

@@ -10,19 +10,21 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import d2_pinball_score
 from sklearn.utils.validation import column_or_1d
 
-from gpukde.backends.protocol import Backend
-from gpukde.backends.values import Points
 from gpukde.bandwidth import Window
-from gpukde.fitting.batches import by_rows, by_slabs
-from gpukde.fitting.supervised import SupervisedEstimator
+from gpukde.fitting import evaluate
+from gpukde.fitting.empty_windows import note_empty
+from gpukde.fitting.estimator import Estimator
+from gpukde.fitting.job import Job
+from gpukde.fitting.model import Model
+from gpukde.fitting.training import Training
 from gpukde.grid import Grid
-from gpukde.inputs import check_same_rows, on_host, read_table
+from gpukde.inputs import on_host
 from gpukde.names import as_lists
 from gpukde.progress import progress
+from gpukde.rows import Sample
 from gpukde.selection import Loss
-from gpukde.statistics.responses import Responses, require_responses
-from gpukde.sums import Array, Queries, Summable
-from gpukde.sums.nodes import Nodes
+from gpukde.statistics.responses import read_exact_responses, require_responses
+from gpukde.sums import Array, Plan, Queries
 from gpukde.sums.quantiles import TIE, in_order, kernel_quantiles
 
 MOST_QUANTILES = 10_000
@@ -39,18 +41,6 @@ def check_quantile(quantile: Any) -> np.ndarray:
     if levels.size > MOST_QUANTILES:
         raise ValueError(f"quantile has {levels.size:,} entries, and the limit is {MOST_QUANTILES:,}.")
     return levels
-
-
-def read_exact_response(y: Any, n: int, backend: Backend, levels: np.ndarray, owner: str) -> tuple[Responses, Array]:
-    """Return how to restore y's quantiles, and y as a (1, n) value column. A power of two scales it, exactly."""
-    require_responses(y, owner)
-    table = read_table(y, "y", backend)
-    if not table.flat:
-        # scikit-learn's warning for a column vector, or its error for several columns.
-        column_or_1d(np.broadcast_to(0.0, table.array.shape), warn=True)
-    check_same_rows("y", len(table.array), n)
-    scale = math.ldexp(1.0, min(math.frexp(max(-table.low[0], table.high[0]))[1], 1023))
-    return Responses.exact(y, np.full(levels.size, scale), levels.ndim == 0), (table.array / scale).reshape(1, n)
 
 
 def pinball_d2(y: Any, predicted: Any, levels: Sequence[float], sample_weight: Any) -> float:
@@ -77,10 +67,10 @@ class PinballLoss(Loss):
     scale: float
     continuous: bool = True
 
-    def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
-        xp, (ordered, order) = sample.xp, in_order(sample)
-        queries, points = sample.own_queries(leave_out=True), ordered.points
-        if len(queries) == len(sample):
+    def scores(self, plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
+        xp, (ordered, order) = plan.xp, in_order(plan)
+        queries, points = plan.own_queries(leave_out=True), ordered.sample
+        if len(queries) == len(plan):
             queries = ordered.own_queries(leave_out=True)
         else:
             queries = replace(queries, exclude=xp.argsort(order)[queries.exclude])
@@ -101,7 +91,7 @@ class PinballLoss(Loss):
         return (24 if columns <= 3 else 8) * (1 + len(self.levels)) / 2
 
     @staticmethod
-    def _of_the_others(xp: Any, points: Points, levels: Array, rows: Array) -> Array:
+    def _of_the_others(xp: Any, points: Sample, levels: Array, rows: Array) -> Array:
         """Return the (levels, rows) quantiles of the sorted values, each without that row."""
         assert points.values is not None
         weights = xp.ones(len(points)) * points.amounts(0)
@@ -112,7 +102,7 @@ class PinballLoss(Loss):
         return points.values[0][xp.where(before < rows, before, after)]
 
 
-class KernelQuantileRegression(RegressorMixin, SupervisedEstimator):
+class KernelQuantileRegression(RegressorMixin, Estimator):
     """The least y at which ``Σ_{Y_i ≤ y} w_i K(‖x − X_i‖ / h) / Σ w_i K(‖x − X_i‖ / h)`` reaches ``quantile``.
 
     ``quantile`` is a number strictly between 0 and 1, or a list of them. These share one bandwidth, so that their
@@ -128,6 +118,7 @@ class KernelQuantileRegression(RegressorMixin, SupervisedEstimator):
         kernel: str = "gaussian",
         metric: Any = "euclidean",
         bandwidth_form: str = "diagonal",
+        periods: Any = None,
         rtol: float = 1e-5,
         backend: str = "auto",
     ) -> None:
@@ -136,37 +127,36 @@ class KernelQuantileRegression(RegressorMixin, SupervisedEstimator):
         self.kernel = kernel
         self.metric = metric
         self.bandwidth_form = bandwidth_form
+        self.periods = periods
         self.rtol = rtol
         self.backend = backend
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), with one response, (n,)."""
-        self._read_settings()
-        levels = check_quantile(self.quantile)
-        backend, table, weights = self._read_rows(X, sample_weight)
-        self._levels = tuple(levels.ravel().tolist())
-        self._responses, values = read_exact_response(y, len(table.array), backend, levels, type(self).__name__)
-        self._fit_rows(backend, table, weights, values, self._loss)
-        self._sample, _ = in_order(self._sample)
-        return self
+        training, levels = Training(self, X, sample_weight), check_quantile(self.quantile)
+        responses, values = read_exact_responses(require_responses(y, training.owner), training.given)
+        if not responses.flat:
+            # scikit-learn's warning for a column vector, or its error for several columns.
+            column_or_1d(np.broadcast_to(0.0, values.T.shape), warn=True)
+        training.take_table(values)
+        training.choose_window(PinballLoss(tuple(levels.ravel().tolist()), float(responses.scale[0])))
+        responses = responses._replace(
+            centre=np.zeros(levels.size), scale=responses.scale.repeat(levels.size), flat=levels.ndim == 0
+        )
+        return training.finish(plan=in_order(training.model.plan)[0], responses=responses, levels=levels)
 
-    @by_rows
     def predict(self, X: Any) -> Any:
         """Return (m,) quantiles, or (m, T) for a list of T: NaN, with a warning, where a compact window is empty."""
-        return self._export(self._restored(self._estimate(self._queries(X))), X)
+        return evaluate.at_rows(self._model, self._job, X)
 
-    @by_slabs
     def predict_grid(self, grid: Any = None) -> Grid:
         """Return the quantiles on a grid: a number of nodes along each axis, or a list of increasing axes."""
-        axes = self._read_axes(grid, np.size(self.quantile))
-        nodes = Nodes(self._sample.xp, axes)
-        parts = [self._estimate(Queries(coordinates)) for _, coordinates in nodes.batches(None)]
-        return self._grid(axes, self._restored(self._sample.xp.concatenate(parts, axis=1)))
+        return evaluate.on_grid(self._model, self._job, grid)
 
     def cv_scores(self, bandwidths: Any) -> np.ndarray:
         """Return the mean leave-one-out pinball loss at each bandwidth, averaged over the quantiles."""
-        windows = self._read_windows(bandwidths)
-        return self._loss.scores(self._sample, windows, self._rtol)
+        loss = PinballLoss(self._levels, float(self._model.responses.scale[0]))  # type: ignore[union-attr]
+        return loss.scores(self._model.plan, self._windows(bandwidths), self._model.rtol)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return D², one minus the pinball loss over that of the best constant, averaged over the quantiles.
@@ -176,18 +166,17 @@ class KernelQuantileRegression(RegressorMixin, SupervisedEstimator):
         return pinball_d2(y, self.predict(X), self._levels, sample_weight)
 
     @property
-    def _loss(self) -> Loss:
-        return PinballLoss(self._levels, float(self._responses.scale[0]))
+    def _levels(self) -> tuple[float, ...]:
+        return tuple(np.ravel(self._model.levels).tolist())  # type: ignore[arg-type]
 
     @property
-    def _sums_per_query(self) -> int:
-        return 4 + len(self._levels)
+    def _job(self) -> Job:
+        window, levels = self._window, self._levels
 
-    def _estimate(self, queries: Queries) -> Array:
-        [(_, quantiles)] = kernel_quantiles(self._sample, queries, [self._window], self._rtol, self._levels)
-        return quantiles
+        def quantiles(model: Model, queries: Queries) -> Array:
+            [(_, values)] = kernel_quantiles(model.plan, queries, [window], model.rtol, levels)
+            if window.profile.compact:
+                note_empty(model.xp.isnan(values[0]))
+            return model.responses.restore(model.xp, values)  # type: ignore[union-attr]
 
-    def _restored(self, values: Array) -> Array:
-        if self._window.profile.compact:
-            self._warn_if_empty(self._sample.xp.isnan(values[0]))
-        return self._responses.restore(self._sample.xp, values)
+        return Job.pointwise(quantiles, 4 + len(levels))

@@ -97,7 +97,7 @@ __global__ __launch_bounds__(32 * SEARCH_WARPS) void careful_sums(const CarefulA
 }
 
 // `span` is (2, queries). The weights to reach are exp(log_scale) * target.
-struct CrossingArgs {
+struct RowAtWeightArgs {
     Search search;
     const i64* span;
     const double *log_scale, *target;
@@ -107,7 +107,7 @@ struct CrossingArgs {
 // out[i] = the first row of the query's span at which the running weight reaches its target. Only rows of positive
 // weight count: the last of them if the target is never reached, and -1 if there is none.
 template <int NORM, int D>
-__global__ __launch_bounds__(32 * SEARCH_WARPS) void crossing(const CrossingArgs a) {
+__global__ __launch_bounds__(32 * SEARCH_WARPS) void row_at_weight(const RowAtWeightArgs a) {
     const Search& search = a.search;
     if (Searcher<NORM, D>::own_slot(search) >= search.queries.stop) return;
     const Searcher<NORM, D> searcher(search);

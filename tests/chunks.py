@@ -1,12 +1,9 @@
 """Making small data go the way of data that do not fit."""
 
-import math
-
 import numpy as np
 
 from gpukde import limits
-from gpukde.sums.chunked import source
-from gpukde.sums.chunked.shared import SharedPlanner
+from gpukde.rows import sizes
 
 
 def mapped(folder, array, name="X"):
@@ -17,12 +14,7 @@ def mapped(folder, array, name="X"):
 
 def shrink_memory(monkeypatch, engine, rows, columns):
     """Leave the backend so little memory that a chunk holds this many rows."""
-    monkeypatch.setattr(source, "SMALL_BYTES", 0)
+    monkeypatch.setattr(sizes, "SMALL_BYTES", 0)
     monkeypatch.setattr(limits, "SMALL_BYTES", 0)
-    monkeypatch.setattr(source, "LEAST_ROWS", 4)
-    monkeypatch.setattr(engine, "free_memory", lambda: 4 * rows * source.row_bytes(columns))
-
-
-def prefer_lattice(monkeypatch):
-    """Make the chunks share a lattice wherever one applies, however few their rows."""
-    monkeypatch.setattr(SharedPlanner, "_tile_cost", lambda *_: math.inf)
+    monkeypatch.setattr(sizes, "LEAST_ROWS", 4)
+    monkeypatch.setattr(engine, "free_memory", lambda: 4 * rows * sizes.row_bytes(columns))

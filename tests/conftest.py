@@ -2,15 +2,15 @@
 
 import functools
 import logging
-from dataclasses import replace
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import gpukde.backends
-import gpukde.sums.sample
 from gpukde.backends.cuda.backend import CudaBackend
+from gpukde.sums.forcing import forced
 from tests.harness import HostDevice
 
 HAS_GPU = gpukde.backends.cuda_problem() is None
@@ -45,24 +45,11 @@ def engine(backend):
     return gpukde.backends.get_backend(backend)
 
 
-def force_path(monkeypatch, engine, path):
-    """Make small inputs go the way of large ones.
-
-    "tiles" orders and skips, "flat" meets all pairs, and "linear" takes the lattice or intervals where they apply.
-    """
-    usual = type(engine).costs
-    costs = {
-        "tiles": replace(usual, call=0, ordered_point=0, lattice_point=1),
-        "flat": replace(usual, call=1),
-        "linear": replace(usual, call=0, pair=usual.pair * 300, ordered_point=usual.ordered_point * 10),
-    }
-    monkeypatch.setattr(gpukde.sums.sample, "DIRECT_PAIRS", 0)
-    monkeypatch.setitem(vars(engine), "costs", costs[path])
-
-
 @pytest.fixture
-def take_path(engine, monkeypatch):
-    return functools.partial(force_path, monkeypatch, engine)
+def take_path(backend):
+    """Return `forced` as a function that holds until the test ends."""
+    with ExitStack() as stack:
+        yield lambda *how, **more: stack.enter_context(forced(backend, *how, **more))
 
 
 @pytest.fixture

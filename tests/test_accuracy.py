@@ -11,8 +11,10 @@ from scipy.special import logsumexp
 
 from gpukde import KernelDensity, KernelRegression, Minkowski, kernel_sum
 from gpukde.bandwidth import Window
+from gpukde.geometry import Geometry
 from gpukde.kernels import KERNELS
-from gpukde.sums import Queries, Sample, Term
+from gpukde.rows import Sample
+from gpukde.sums import Plan, Queries, Term
 from tests import oracle
 from tests.smoothers import hat_matrix
 
@@ -150,7 +152,7 @@ def test_moments_and_slopes_are_centred_on_the_query(engine, take_path, rng, pat
         Term(1, slope=0): (above - below) @ values * h[0] / (2 * step[0]) / level.sum(axis=1),
     }
     for terms in (list(expected)[:2], list(expected)[2:]):
-        sums = sample.sums(Queries(engine.asarray(Q)), Window(KERNELS[kernel], h, p), 1e-5, [Term(), *terms])
+        sums = Plan(sample).sums(Queries(engine.asarray(Q)), Window(KERNELS[kernel], h, p), 1e-5, [Term(), *terms])
         assert_allclose(engine.to_host(sums.means()), [expected[term] for term in terms], atol=1e-5)
 
 
@@ -203,7 +205,9 @@ def test_neighbours_come_by_distance_and_then_by_row(engine, take_path, rng, d, 
     distances = oracle.distances(X[:20], X, 1.0, p)
     distances[np.arange(20), np.arange(20)] = np.inf
     rows = np.argsort(distances, axis=1, kind="stable")[:, :40]
-    found = Sample(engine, engine.asarray(X)).nearest(Queries(engine.asarray(X[:20]), engine.xp.arange(20)), 40, p)
+    found = Plan(Sample(engine, engine.asarray(X)), Geometry(p)).searcher.nearest(
+        Queries(engine.asarray(X[:20]), engine.xp.arange(20)), 40
+    )
 
     assert_array_equal(engine.to_host(found.rows), rows)
     assert_array_equal(engine.to_host(found.distances), np.take_along_axis(distances, rows, axis=1))
@@ -217,7 +221,7 @@ def test_a_row_can_be_left_out_at_any_query(engine, take_path, rng, path, kernel
     q = x[rows] + rng.choice([0, 0.1, -0.3, 2], (200, 1))
     sample = Sample(engine, engine.asarray(x), None, engine.asarray(values[None]))
     queries, terms = Queries(engine.asarray(q), engine.xp.asarray(rows)), [Term(), Term(1, (0,))]
-    sums = sample.sums(queries, Window(KERNELS[kernel], np.array([0.4])), 1e-5, terms)
+    sums = Plan(sample).sums(queries, Window(KERNELS[kernel], np.array([0.4])), 1e-5, terms)
     logs = oracle.log_weights(q, x, 0.4, kernel, exclude=rows)
 
     assert_allclose(engine.to_host(sums.log_total(engine.xp)), logsumexp(logs, axis=1), atol=1e-5)

@@ -14,9 +14,10 @@ import gpukde
 from gpukde import KernelDensity, KernelRegression, KNeighborsRegressor, limits, plot
 from gpukde.backends.cuda import pacing, wide
 from gpukde.backends.cuda.backend import CudaBackend
-from gpukde.sums.chunked import source
+from gpukde.rows import sizes
+from gpukde.sums.forcing import forced
 from tests import oracle
-from tests.conftest import force_path, use_as_cuda
+from tests.conftest import use_as_cuda
 from tests.harness import HostDevice
 
 on_cuda = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
@@ -99,17 +100,17 @@ def test_the_most_rows_that_fit_holds_leave_room_to_predict(monkeypatch, rng, ki
     """The harness's arrays are NumPy's, so their peak stands for the pool's."""
     engine = CudaBackend(HostDevice())
     use_as_cuda(monkeypatch, engine)
-    force_path(monkeypatch, engine, "tiles")
-    for module, name in ((source, "SMALL_BYTES"), (limits, "SMALL_BYTES"), (wide, "SLAB_BYTES")):
+    for module, name in ((sizes, "SMALL_BYTES"), (limits, "SMALL_BYTES"), (wide, "SLAB_BYTES")):
         monkeypatch.setattr(module, name, POOL // 64)
     engine.device.free_memory = lambda: POOL - tracemalloc.get_traced_memory()[0]
     X = rng.normal(size=(POOL // (16 * d), d))
 
     def run(n):
-        model = IN_A_POOL[kind](d)(X[:n], X[:n, 0])
-        if model._sample.held_rows:
-            getattr(model, "predict", getattr(model, "pdf", None))(X[:100])
-        return model._sample.held_rows
+        with forced("cuda", "tiles"):
+            model = IN_A_POOL[kind](d)(X[:n], X[:n, 0])
+            if held := n * model.model_.plan.rows.resident:
+                getattr(model, "predict", getattr(model, "pdf", None))(X[:100])
+        return held
 
     run(300)
     for n in (len(X) * 0.85 ** np.arange(20)).astype(int):

@@ -7,12 +7,14 @@ from scipy.special import logsumexp
 
 from gpukde.backends.values import Request
 from gpukde.bandwidth import Window
-from gpukde.fitting import streaming
 from gpukde.kernels import get_kernel
-from gpukde.sums import TOTAL, Queries, Term
-from gpukde.sums.chunked import source
+from gpukde.rows import survey
+from gpukde.rows.chunks import Stream
+from gpukde.rows.survey import outlined, surveyed
+from gpukde.sums import TOTAL, Nodes, Plan, Queries, Term
+from gpukde.sums.own_rows import loo_means, loo_sums, pair_total
 from tests import oracle
-from tests.chunks import mapped, prefer_lattice, shrink_memory
+from tests.chunks import mapped
 from tests.conftest import HAS_GPU
 
 RTOL = 1e-5
@@ -32,37 +34,26 @@ def assert_logs_close(engine, sums, expected):
 
 
 @pytest.fixture
-def chunked(backend, engine, monkeypatch, tmp_path):
-    """Return a function from rows to a `Chunked` with ``size`` rows in each chunk."""
+def chunked(backend, take_path, tmp_path):
+    """Return a function from rows to a `Plan` over chunks of ``size`` rows."""
 
     def make(X, weights=None, y=None, size=70):
         arrays = [
             None if a is None else mapped(tmp_path, a, name) for a, name in zip((X, weights, y), "Xwy", strict=True)
         ]
-        shrink_memory(monkeypatch, engine, size, X.shape[1] + (weights is not None) + (y is not None))
-        monkeypatch.setattr(streaming, "is_streamed", lambda *_: True)
-        sample, _ = streaming.read_chunks(*arrays, backend)
-        assert sample.source.count == -(-len(X) // size) > 1
-        return sample
+        take_path(chunk_rows=size)
+        rows = outlined(*surveyed(*arrays, backend))
+        assert rows.parts == -(-len(X) // size) > 1
+        return Plan(rows)
 
     return make
 
 
 @pytest.fixture
-def take_path(take_path, monkeypatch):
-    def take(path):
-        take_path(path)
-        if path == "linear":
-            prefer_lattice(monkeypatch)
-
-    return take
-
-
-@pytest.fixture
 def passes(monkeypatch):
     """A list that gains an entry for each pass over the chunks."""
-    made, each = [], source.Stream.each
-    monkeypatch.setattr(source.Stream, "each", lambda self, *given: made.append(1) or each(self, *given))
+    made, each = [], Stream.each
+    monkeypatch.setattr(Stream, "each", lambda self, *given: made.append(1) or each(self, *given))
     return made
 
 
@@ -76,8 +67,8 @@ def uneven_weights(rng, n):
 @pytest.mark.parametrize(
     ("path", "kernel", "h"),
     [
-        ("linear", "gaussian", [0.3, 0.4]),
-        ("linear", "gaussian", MATRIX),
+        ("lattice", "gaussian", [0.3, 0.4]),
+        ("lattice", "gaussian", MATRIX),
         ("tiles", "gaussian", [0.3, 0.4]),
         ("tiles", "epanechnikov", MATRIX * 9),
         (None, "gaussian", [0.3, 0.4]),
@@ -94,14 +85,14 @@ def test_sums_match_the_formula_near_and_far(chunked, engine, take_path, paths, 
     logs = oracle.log_weights(queries, X, h, kernel, weights=weights)
     assert_logs_close(engine, sums, logsumexp(logs, axis=1))
     assert_allclose(engine.to_host(sums.means())[0], oracle.shares(logs) @ y, atol=RTOL)
-    assert ("shared spread" in paths()) == (path == "linear")
+    assert ("spread" in paths()) == (path == "lattice")
 
 
 @pytest.mark.parametrize(
     ("path", "kernel", "h"),
     [
-        ("linear", "gaussian", [0.3, 0.4]),
-        ("linear", "gaussian", MATRIX),
+        ("lattice", "gaussian", [0.3, 0.4]),
+        ("lattice", "gaussian", MATRIX),
         ("tiles", "gaussian", [0.3, 0.4]),
         ("linear", "biweight", [4.0]),
     ],
@@ -110,78 +101,81 @@ def test_each_row_is_left_out_of_its_own_sum_alone(chunked, engine, take_path, r
     X, weights = rng.normal(size=(220, len(h))), uneven_weights(rng, 220)
     X[-1], X[200], weights[-1] = X[0], 5.0, 1
     take_path(path)
-    sample, logs = chunked(X, weights), oracle.log_weights(X, X, h, kernel, weights=weights, exclude=np.arange(220))
+    plan, logs = chunked(X, weights), oracle.log_weights(X, X, h, kernel, weights=weights, exclude=np.arange(220))
     expected, kept = logsumexp(logs, axis=1), weights > 0
 
-    found = [engine.to_host(sums.log_total(engine.xp)) for _, sums in sample.own_sums(window(h, kernel), RTOL, TOTAL)]
+    found = [
+        engine.to_host(sums.log_total(engine.xp)) for _, sums in loo_sums(plan, Request(window(h, kernel), TOTAL, RTOL))
+    ]
     assert_allclose(np.concatenate(found), expected, atol=RTOL)
-    [[mean]] = sample.loo_means([window(h, kernel)], RTOL, TOTAL, log_total)
+    [[mean]] = loo_means(plan, [window(h, kernel)], RTOL, TOTAL, log_total)
     assert_allclose(mean, np.average(expected[kept], weights=weights[kept]), atol=RTOL)
 
 
-@pytest.mark.parametrize(("path", "h"), [("linear", [0.3, 0.4]), ("linear", MATRIX), ("tiles", [0.3, 0.4])])
+@pytest.mark.parametrize(("path", "h"), [("lattice", [0.3, 0.4]), ("lattice", MATRIX), ("tiles", [0.3, 0.4])])
 def test_pair_totals_count_pairs_across_chunks(chunked, take_path, rng, path, h):
     X, weights = rng.normal(size=(200, 2)), uneven_weights(rng, 200)
     take_path(path)
     expected = weights @ np.exp(oracle.log_weights(X, X, h, weights=weights)).sum(axis=1)
 
-    assert_allclose(chunked(X, weights).pair_totals(window(h), RTOL)[0], expected, rtol=RTOL)
+    assert_allclose(pair_total(chunked(X, weights), window(h), RTOL), expected, rtol=RTOL)
 
 
 def test_outliers_beside_the_shared_lattice_still_count(chunked, engine, take_path, paths, rng):
     X = rng.normal(size=(400, 2))
     X[[3, 170, 171]] = [[4e4, 0], [-3e4, 2e4], [-3e4, 2e4 + 0.2]]
-    take_path("linear")
-    sample, h, axes = chunked(X), [0.3, 0.3], [np.array([-3e4, -1, 0, 4e4]), np.array([0, 1, 2e4])]
+    take_path("lattice")
+    plan, h, axes = chunked(X), [0.3, 0.3], [np.array([-3e4, -1, 0, 4e4]), np.array([0, 1, 2e4])]
     nodes = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 2)
     pairs = np.exp(oracle.log_weights(X, X, h))
 
-    assert_logs_close(engine, sample.sums(Queries(engine.asarray(X)), window(h), RTOL), np.log(pairs.sum(axis=1)))
-    assert "shared spread" in paths()
-    assert_logs_close(engine, sample.grid_sums(axes, window(h), RTOL), logsumexp(oracle.log_weights(nodes, X, h), 1))
-    assert_allclose(sample.pair_totals(window(h), RTOL)[0], pairs.sum(), rtol=RTOL)
+    assert_logs_close(engine, plan.sums(Queries(engine.asarray(X)), window(h), RTOL), np.log(pairs.sum(axis=1)))
+    assert "spread" in paths()
+    assert_logs_close(
+        engine, plan.sums(Nodes(engine.xp, axes), window(h), RTOL), logsumexp(oracle.log_weights(nodes, X, h), 1)
+    )
+    assert_allclose(pair_total(plan, window(h), RTOL), pairs.sum(), rtol=RTOL)
 
 
 @pytest.mark.parametrize("backend", ["numpy"], indirect=True)
 @pytest.mark.parametrize("size", [2000, 5000])
 def test_cross_validation_takes_as_many_passes_however_many_chunks(chunked, passes, rng, size):
-    sample = chunked(rng.normal(size=(40_000, 2)), size=size)
+    plan = chunked(rng.normal(size=(40_000, 2)), size=size)
     passes.clear()
-    sample.loo_means([window([h, h]) for h in (0.2, 0.3)], RTOL, TOTAL, log_total)
+    loo_means(plan, [window([h, h]) for h in (0.2, 0.3)], RTOL, TOTAL, log_total)
 
     assert len(passes) <= 1 + 2 * 3
 
 
 @pytest.mark.parametrize("h", [[0.05], [0.04, 0.05], [[0.0025, 0.001], [0.001, 0.0025]]])
-def test_the_fringe_alone_gives_the_sums_far_from_the_data(chunked, engine, take_path, passes, paths, rng, h):
+def test_the_outskirts_alone_give_the_sums_far_from_the_data(chunked, engine, take_path, passes, paths, rng, h):
     d = len(h)
     if d > 1 and engine.name == "cuda" and not HAS_GPU:
         pytest.skip("too many rows for the harness")
     X = rng.normal(size=(4000, 1)) * 0.6 if d == 1 else rng.normal(size=(400_000, 2)) * 0.5
     near, far = rng.normal(size=(400 * d**3, d)) / 2, rng.normal(size=(20, d)) * 8
-    take_path("linear")
-    sample = chunked(X, size=len(X) * 3 // 4)
-    sample.sums(Queries(engine.asarray(np.vstack([near, [[9.0] * d]]))), window(h), RTOL)
-    assert "fringe" in paths()
+    take_path("lattice")
+    plan = chunked(X, size=len(X) * 3 // 4)
+    plan.sums(Queries(engine.asarray(np.vstack([near, [[9.0] * d]]))), window(h), RTOL)
+    assert "outskirts" in paths()
     far = far[abs(far).max(axis=1) > 3]
     passes.clear()
-    sums = sample.passes.careful(Queries(engine.asarray(far)), Request(window(h), TOTAL, RTOL))
+    sums = plan.careful(Queries(engine.asarray(far)), Request(window(h), TOTAL, RTOL))
 
     assert_logs_close(engine, sums, logsumexp(oracle.log_weights(far, X, h), axis=1))
     assert not passes
 
 
-def test_statistics_cover_all_the_rows_and_the_share_is_some_of_them(chunked, engine, rng):
+def test_statistics_cover_all_the_rows_and_the_share_is_some_of_them(chunked, engine, monkeypatch, rng):
+    monkeypatch.setattr(survey, "SHARE_ROWS", 70)
     X, weights = rng.normal(size=(500, 2)), uneven_weights(rng, 500) * 1e200
     X[100] = 1e9
-    sample, kept, scaled = chunked(X, weights), weights > 0, weights / 1e200
-    share = engine.to_host(sample.plain.points.coordinates)
+    rows, kept, scaled = chunked(X, weights).rows, weights > 0, weights / 1e200
+    share = engine.to_host(rows.share.coordinates)
 
-    assert len(sample) == kept.sum()
-    assert_allclose([sample.points.low, sample.points.high], [X[kept].min(axis=0), X[kept].max(axis=0)])
-    assert_allclose([sample.total_weight, sample.effective_size], scaled.sum() ** np.r_[1, 2] / [1, scaled @ scaled])
-    assert_allclose(sample.row_means(lambda xp, rows: list(rows.coordinates.T)), np.average(X, 0, scaled))
+    assert len(rows) == kept.sum()
+    assert_allclose([rows.low, rows.high], [X[kept].min(axis=0), X[kept].max(axis=0)])
+    assert_allclose([rows.total_weight, rows.effective_size], scaled.sum() ** np.r_[1, 2] / [1, scaled @ scaled])
+    assert_allclose(rows.means(lambda xp, rows: list(rows.coordinates.T)), np.average(X, 0, scaled))
     assert 60 <= len(share) <= 80
     assert np.isin(share, X[kept]).all()
-    with pytest.raises(ValueError, match="all the rows at once"):
-        sample.own_queries(leave_out=True)

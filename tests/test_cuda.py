@@ -28,8 +28,9 @@ VARIANTS = {
         *(f"careful_sums<{norm},{norm},2,false>" for norm in range(4)),
         "careful_sums<2,0,16,true>",
         "careful_sums<0,2,2,true>",
-        *(f"crossing<{norm},{norm}>" for norm in range(4)),
+        *(f"row_at_weight<{norm},{norm}>" for norm in range(4)),
     ],
+    "finish.cu": ["unscaled<0>"],
     "nearest.cu": [f"nearest<{norm},{norm}>" for norm in range(4)],
     "tree.cu": ["extent<0>", "minima<float>", "minima<double>", *(f"curve_keys<{d}>" for d in range(1, 13))],
     "lattice.cu": [

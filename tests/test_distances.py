@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 from sklearn.model_selection import cross_val_predict
 
-import gpukde.fitting.space
-import gpukde.fitting.supervised
+import gpukde.fitting.training
+import gpukde.geometry.distances
 import gpukde.statistics.counts
-import gpukde.sums.measured
+import gpukde.sums.paths.dense
 from gpukde import KernelClassifier, KernelDensity, KernelQuantileRegression, KernelRegression, Nearest
 from gpukde.curves import L2
 from tests.neighbour_oracle import distances, kernel_weights, left_out, means, midway_radii, quantiles
@@ -32,8 +32,8 @@ def data(rng):
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("precomputed", [False, True])
 def test_given_distances_are_summed_in_blocks(backend, data, kernel, precomputed, monkeypatch):
-    monkeypatch.setattr(gpukde.sums.measured, "BLOCK_PAIRS", 200)
-    monkeypatch.setattr(gpukde.fitting.space, "CALL_NUMBERS", 150)
+    monkeypatch.setattr(gpukde.sums.paths.dense, "BLOCK_PAIRS", 200)
+    monkeypatch.setattr(gpukde.geometry.distances, "BLOCK_NUMBERS", 150)
     X, y, w, Q = data
     w[3::7] = 0
     own, new = lopsided(X, X), lopsided(Q, X)
@@ -132,8 +132,8 @@ def test_cross_validation_scores_every_count(backend, data):
 def test_large_samples_choose_a_count_from_a_share_of_the_rows(backend, rng, kind, monkeypatch):
     for name, value in ("FIRST_REACH", 4), ("FEWEST_SCORED", 40), ("RUNGS", 6):
         monkeypatch.setattr(gpukde.statistics.counts, name, value)
-    monkeypatch.setattr(gpukde.fitting.supervised, "COSTLY_REACH", 4)
-    monkeypatch.setattr(gpukde.fitting.supervised, "SCORED_NEIGHBOURS", 0)
+    monkeypatch.setattr(gpukde.fitting.training, "COSTLY_REACH", 4)
+    monkeypatch.setattr(gpukde.fitting.training, "SCORED_NEIGHBOURS", 0)
     X = rng.random(120)
     y = X + rng.normal(size=120)
 

@@ -1,6 +1,7 @@
 """Dask arrays on a real cluster of worker processes give the answers of one process."""
 
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -10,8 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gpukde
 from gpukde import KernelDensity, KernelRegression
+from gpukde.rows import survey
+from gpukde.sums.forcing import forced
 from tests import oracle
-from tests.chunks import prefer_lattice
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -46,9 +48,10 @@ def spread_out(X, y, weights):
     return da.from_array(X, (UNEVEN, 1)), da.from_array(y, 77), da.from_array(weights, 200)
 
 
-def use_lattice(monkeypatch):
-    prefer_lattice(monkeypatch)
-    monkeypatch.setattr(gpukde.sums.sample, "DIRECT_PAIRS", 0)
+@pytest.fixture
+def force():
+    with ExitStack() as stack:
+        yield lambda path: stack.enter_context(forced("numpy", path))
 
 
 def test_the_cluster_listens_on_loopback_only(client):
@@ -59,9 +62,9 @@ def test_the_cluster_listens_on_loopback_only(client):
 
 
 @pytest.mark.parametrize("lattice", [False, True])
-def test_density_matches_the_formula_into_the_far_tails(client, data, monkeypatch, paths, rng, lattice):
+def test_density_matches_the_formula_into_the_far_tails(client, data, force, paths, rng, lattice):
     if lattice:
-        use_lattice(monkeypatch)
+        force("lattice")
     (X, _, weights), queries = data, np.vstack([rng.normal(size=(40, 2)), [[8, 0], [-500, 90]]])
     blocks, _, block_weights = spread_out(*data)
     model = KernelDensity(0.4, backend="numpy").fit(blocks, sample_weight=block_weights)
@@ -73,7 +76,7 @@ def test_density_matches_the_formula_into_the_far_tails(client, data, monkeypatc
     assert_allclose(lazy.compute(), expected(queries), rtol=1e-12, atol=1e-5)
     assert_allclose(model.pdf(queries), np.exp(expected(queries)), rtol=1e-5)
     assert_allclose(grid.values.ravel(), np.exp(expected([[a, b] for a in (-12, 0, 3) for b in (0, 9)])), rtol=1e-5)
-    assert ("shared spread" in paths()) == lattice
+    assert ("spread" in paths()) == lattice
     whole = KernelDensity(0.4, backend="numpy").fit(X, sample_weight=weights)
     assert_allclose(*(each.pdf_grid(grid.axes, average=True).values for each in (model, whole)), atol=1e-7)
     single = KernelDensity(0.4, backend="numpy").fit(X, sample_weight=weights)
@@ -82,7 +85,7 @@ def test_density_matches_the_formula_into_the_far_tails(client, data, monkeypatc
 
 
 @pytest.mark.parametrize(("degree", "lattice"), [(0, False), (0, True), (1, True)])
-def test_regression_on_persisted_arrays_matches_one_process(client, data, monkeypatch, rng, degree, lattice):
+def test_regression_on_persisted_arrays_matches_one_process(client, data, force, rng, degree, lattice):
     queries = np.vstack([rng.normal(size=(20, 2)), [[6, 1]]])
 
     def results(model, at):
@@ -90,7 +93,7 @@ def test_regression_on_persisted_arrays_matches_one_process(client, data, monkey
 
     expected = results(KernelRegression(0.5, degree=degree, backend="numpy").fit(*data), queries)
     if lattice:
-        use_lattice(monkeypatch)
+        force("lattice")
     model = KernelRegression(0.5, degree=degree, backend="numpy").fit(*client.persist(spread_out(*data)))
     found = results(model, da.from_array(queries, (15, 2)))
 
@@ -101,13 +104,11 @@ def test_regression_on_persisted_arrays_matches_one_process(client, data, monkey
 
 
 @pytest.mark.parametrize("lattice", [False, True])
-def test_tasks_take_their_arrays_to_the_backend_and_back(backend, data, monkeypatch, lattice):
+def test_tasks_take_their_arrays_to_the_backend_and_back(backend, data, take_path, lattice):
     (X, y, weights), axes = data, [[-9, 0], [0, 1]]
     single = KernelRegression(0.5, backend="numpy").fit(*data)
     expected = single.predict(X * 2), single.loo_predict(), single.predict_grid(axes).values, single.cv_scores([0.5])
-    monkeypatch.setattr(gpukde.sums.sample, "DIRECT_PAIRS", 0)
-    if lattice:
-        use_lattice(monkeypatch)
+    take_path("lattice" if lattice else "tiles")
     with dask.config.set(scheduler="synchronous"):
         model = KernelRegression(0.5, backend=backend).fit(da.from_array(X, (150, 2)), y, weights)
         lazy = model.predict(da.from_array(X * 2, (200, 2))), model.loo_predict()
@@ -150,13 +151,13 @@ def test_models_in_memory_take_dask_queries_as_they_were_when_asked(client, data
 
 
 def test_the_client_gets_only_a_share_of_the_rows(client, monkeypatch):
-    monkeypatch.setattr(gpukde.fitting.streaming, "SHARE_ROWS", 500)
+    monkeypatch.setattr(survey, "SHARE_ROWS", 500)
     X = da.random.default_rng(0).normal(size=(20_000, 1), chunks=(3000, 1))
     # A mask leaves the blocks' sizes unknown.
     X = X[X[:, 0] > -1]
     model, whole = KernelDensity("scott", backend="numpy").fit(X), X.compute()
 
-    assert len(model._sample.plain) < 520
+    assert len(model.model_.plan.rows.share) < 520
     assert_allclose(model.bandwidth_, whole.std(ddof=1) * len(whole) ** -0.2)
 
 

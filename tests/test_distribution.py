@@ -8,7 +8,8 @@ from scipy.special import ndtr
 from scipy.stats import kstest
 
 from gpukde import KernelDensity, Minkowski
-from gpukde.sums import cumulative, cumulative_pairs
+from gpukde.sums.cumulative import lattice as cumulative
+from gpukde.sums.cumulative import pairs as cumulative_pairs
 from tests import oracle
 from tests.smoothers import images
 

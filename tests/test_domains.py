@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 from gpukde import KernelDensity, KernelRegression, Minkowski, Nearest, curves
 from gpukde.bandwidth import Window
 from gpukde.kernels import GAUSSIAN
-from gpukde.sums import Queries, Term
+from gpukde.sums import Nodes, Queries, Term
 from tests import oracle
 from tests.smoothers import hat_matrix, images
 
@@ -82,7 +82,7 @@ def test_a_lattice_takes_images_and_outliers_in(backend, take_path, paths, rng, 
     model = KernelDensity(0.1, backend=backend, **domain).fit(X)
 
     assert_allclose(model.score_samples(Q), log_density(Q, X, 0.1, domain, copies=1), rtol=1e-5, atol=1e-5)
-    assert paths()[0] == "folded lattice"
+    assert paths()[0] == "lattice"
     assert_allclose(
         model.pdf_grid(axes).values.ravel(), np.exp(log_density(nodes_of(axes), X, 0.1, domain, copies=1)), rtol=1e-5
     )
@@ -93,7 +93,7 @@ def test_a_long_lattice_wraps(backend, take_path, paths, rng):
     x, q = rng.random(900), np.linspace(0, 1, 300)
     density = KernelDensity(0.004, periods=[1], backend=backend).fit(x).pdf(q)
 
-    assert paths()[0] == "folded lattice"
+    assert paths()[0] == "lattice"
     assert_allclose(density, np.exp(log_density(q, x, 0.004, {"periods": [1]}, copies=1)), rtol=1e-5)
 
 
@@ -133,7 +133,7 @@ def test_cv_leaves_a_row_out_with_its_images(backend, take_path, rng, path, weig
 def test_odd_moments_change_sign_in_a_mirror(backend, take_path, rng, path):
     take_path(path)
     X, axes, domain = rng.random((300, 2)), [np.linspace(0, 1, 12), np.linspace(0, 1, 11)], DOMAINS["mixed"]
-    folded = KernelDensity(0.2, backend=backend, **domain).fit(X)._sample
+    folded = KernelDensity(0.2, backend=backend, **domain).fit(X).model_.plan
     window, terms = Window(GAUSSIAN, np.full(2, 0.2)), (Term(), Term(0, (1,)), Term(0, (0, 1)), Term(0, (1, 1)))
     every, _ = images(X, **domain, copies=2)
     shares, u = (
@@ -143,7 +143,7 @@ def test_odd_moments_change_sign_in_a_mirror(backend, take_path, rng, path):
     expected = [(shares * u[..., list(term.axes)].prod(axis=-1)).sum(axis=1) for term in terms[1:]]
 
     at_nodes = folded.sums(Queries(folded.backend.asarray(nodes_of(axes))), window, 1e-8, terms)
-    for sums in (at_nodes, folded.grid_sums(axes, window, 1e-8, terms)):
+    for sums in (at_nodes, folded.sums(Nodes(folded.xp, axes), window, 1e-8, terms)):
         assert_allclose(folded.backend.to_host(sums.means()), expected, atol=1e-7)
 
 
@@ -218,8 +218,6 @@ def test_a_row_of_weight_zero_may_lie_outside():
         ({"periods": [0, None]}, "positive number"),
         ({"periods": 24}, "each of the 2 columns"),
         ({"periods": [1, None], "bounds": [(0, 1), None]}, "both set for column 0"),
-        ({"periods": [1, None], "bandwidth": [[1, 0.5], [0.5, 1]]}, "periods cannot be combined with a full"),
-        ({"bounds": [(0, 1), None], "bandwidth_form": "full"}, "bounds cannot be combined with bandwidth_form"),
         ({"periods": [1, None], "bandwidth": 1e6}, "10 times its period"),
     ],
 )

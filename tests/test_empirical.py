@@ -8,10 +8,10 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from gpukde import ECDF, Histogram, KernelDensity, NaiveDensity, Nearest
+from gpukde.rows import Sample
 from gpukde.selection.problem import SelectionWarning
 from gpukde.statistics.binning import MOST_BINS, least_squares_scores
-from gpukde.sums import Sample
-from gpukde.sums.ranks import ranked
+from gpukde.sums.cumulative.ranks import ranked
 
 
 @pytest.fixture(params=["equal", "weighted"])

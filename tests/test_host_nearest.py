@@ -5,7 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukde.backends import HOST
-from gpukde.sums import Neighbours, Queries, Sample
+from gpukde.geometry import Geometry
+from gpukde.rows import Sample
+from gpukde.sums import Neighbours, Plan, Queries
 from tests.neighbour_oracle import distances
 
 SHAPES = {
@@ -31,7 +33,7 @@ def check(points, queries, k, p=2, exclude=None, after=None):
     order = np.argsort(matrix, axis=1, kind="stable")[:, :k]
     expected = np.take_along_axis(matrix, order, axis=1)
 
-    found = Sample(HOST, points).nearest(Queries(queries, exclude), k, p, after)
+    found = Plan(Sample(HOST, points), Geometry(p)).searcher.nearest(Queries(queries, exclude), k, after)
 
     assert_allclose(found.distances, expected, rtol=0 if p in (1, 2, math.inf) else 1e-15)
     assert_array_equal(found.rows, np.where(expected < np.inf, order, -1))
@@ -73,6 +75,6 @@ def test_a_search_resumes_after_a_neighbour(rng, shape, d, passed):
 
 def test_many_queries_come_back_in_their_own_order(rng):
     points = np.round(rng.standard_cauchy(size=(20_000, 2)), 1)
-    found = Sample(HOST, points).nearest(Queries(points, np.arange(20_000)), 3)
+    found = Plan(Sample(HOST, points)).searcher.nearest(Queries(points, np.arange(20_000)), 3)
     some = np.arange(0, 20_000, 500)
     assert_array_equal(found.rows[some], check(points, points[some], 3, exclude=some).rows)

@@ -10,7 +10,9 @@ from gpukde.backends.host.copies import without_copies
 from gpukde.backends.values import Request
 from gpukde.bandwidth import Window
 from gpukde.kernels import KERNELS
-from gpukde.sums import Queries, Sample, Term
+from gpukde.rows import Sample
+from gpukde.sums import Plan, Queries, Term
+from gpukde.sums.forcing import forced
 from tests import oracle
 
 
@@ -42,7 +44,7 @@ def check_moments(sample, queries, h, kernel, p, rtol):
     terms, (u, logs) = moment_terms(d), dense(sample, queries, h, kernel, p)
     shares, values = oracle.shares(logs), (1.0, sample.points.values[0])
 
-    sums = sample.sums(queries, Window(KERNELS[kernel], np.full(d, h), p), rtol, terms)
+    sums = Plan(sample).sums(queries, Window(KERNELS[kernel], np.full(d, h), p), rtol, terms)
 
     assert_allclose(sums.log_total(np), np.logaddexp.reduce(logs, axis=1), rtol=1e-14, atol=rtol)
     for term, found in zip(terms[1:], sums.means(), strict=True):
@@ -54,9 +56,9 @@ def check_moments(sample, queries, h, kernel, p, rtol):
 @pytest.fixture
 def ordered(monkeypatch):
     """Make small inputs walk an ordered tree, in several tiles."""
-    monkeypatch.setattr(Sample, "_without_pairs", lambda *_: None)
-    monkeypatch.setattr(Sample, "tree", lambda self, scales, _: HOST.build_tree(self.points, scales))
     monkeypatch.setattr(tiling, "SIZES", np.array([256]))
+    with forced("numpy", "tiles"):
+        yield
 
 
 @pytest.mark.usefixtures("ordered")
@@ -100,7 +102,9 @@ def test_slopes_are_the_derivatives_of_the_sums(rng, kernel, p, h):
     def dense_sums(moved):
         return np.exp(dense(sample, Queries(moved), h, kernel, p)[1]) @ sample.points.values[0]
 
-    sums = sample.fast_sums(Queries(queries), Request(Window(KERNELS[kernel], np.full(4, h), p), terms, 1e-9))
+    [sums] = Plan(sample).pairs.fast(
+        sample, Queries(queries), [Request(Window(KERNELS[kernel], np.full(4, h), p), terms, 1e-9)]
+    )
 
     expected = [(dense_sums(queries + step) - dense_sums(queries - step)) / 2e-7 for step in 1e-7 * h * np.eye(4)]
     assert_allclose(sums.scaled[1:] * np.exp(sums.log_scale), expected, atol=1e-6)
@@ -136,7 +140,7 @@ def test_narrow_windows_of_their_own_meet_few_points(rng, monkeypatch):
         lambda tile, leaves, x, *rest: (met.append(x.size * len(tile.queries)), add(tile, leaves, x, *rest)),
     )
     points = rng.uniform(size=(50_000, 1))
-    Sample(HOST, points).sums(
+    Plan(Sample(HOST, points)).sums(
         Queries(points, radii=np.full(50_000, 2e-4)), Window(KERNELS["gaussian"], np.ones(1)), 1e-5
     )
     assert 0 < sum(met) < 1500 * 50_000

@@ -129,7 +129,7 @@ def test_no_queries_give_no_results(backend, rng, degree):
     [
         ({"degree": 2}, 2, "degree must be"),
         ({"degree": 1}, 33, "at most 32 columns"),
-        ({"degree": 1, "metric": lambda a, b: abs(a - b.T)}, 1, "degree=1 has no meaning under a callable"),
+        ({"degree": 1, "metric": lambda a, b: abs(a - b.T)}, 1, "degree=1 cannot be combined with a callable"),
     ],
 )
 def test_planes_without_meaning_are_refused_at_fit(rng, settings, columns, message):

@@ -8,7 +8,7 @@ from sklearn.metrics import d2_pinball_score
 from sklearn.utils.estimator_checks import check_estimator
 
 import gpukde.statistics.counts
-import gpukde.sums.search
+import gpukde.sums.neighbours.search
 from gpukde import KernelRegression, KNeighborsClassifier, KNeighborsRegressor, Minkowski, Nearest
 from gpukde.plot.models import column_names
 from tests.neighbour_oracle import distances, left_out, means, members, quantiles
@@ -108,7 +108,7 @@ def test_thousands_of_ties_all_count(rng):
 
 
 def test_repeated_queries_are_answered_once_and_in_place(backend, data, rng, monkeypatch):
-    monkeypatch.setattr(gpukde.sums.search, "REPEAT_PROBE", 16)
+    monkeypatch.setattr(gpukde.sums.neighbours.search, "REPEAT_PROBE", 16)
     X, y, _, Q = data
     Q = np.vstack([Q, [[1e20, 0], [1e20, 1]]])[rng.integers(14, size=50)]
     model = KNeighborsRegressor(3, backend=backend).fit(X, y)
@@ -203,7 +203,7 @@ def test_batches_change_nothing(backend, data, monkeypatch):
     X, y, w, Q = data
     whole = KNeighborsRegressor("cv", backend=backend).fit(X, y, w)
     expected = whole.predict(Q)
-    monkeypatch.setattr(gpukde.sums.search, "BATCH_NEIGHBOURS", 2000)
+    monkeypatch.setattr(gpukde.sums.neighbours.search, "BATCH_NEIGHBOURS", 2000)
     batched = KNeighborsRegressor("cv", backend=backend).fit(X, y, w)
     assert_allclose(batched.selection_.scores, whole.selection_.scores, rtol=1e-12)
     assert_allclose(batched.predict(np.tile(Q, (5, 1))), np.tile(expected, 5), rtol=1e-12)

@@ -1,6 +1,7 @@
 """The package as it is installed."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 import zipfile
@@ -43,20 +44,52 @@ def test_only_the_backends_import_cupy():
     assert users == {ROOT / "gpukde/backends/cuda"}
 
 
-MATHEMATICS = {"names", "domain", "kernels", "metrics", "bandwidth", "grid", "progress", "frames", "limits"}
+MATHEMATICS = {"names", "kernels", "metrics", "bandwidth", "grid", "progress", "frames", "dlpack"}
+LAYERS = [
+    MATHEMATICS,
+    {"backends"},
+    {"inputs", "limits", "curves"},
+    {"geometry"},
+    {"rows"},
+    {"sums"},
+    {"selection"},
+    {"statistics"},
+    {"fitting", "stored"},
+    {"density", "regression", "quantile", "classification", "neighbors", "empirical", "dimension", "plain_sum"},
+    {"plot"},
+    {"cli", "__main__"},
+]
 
 
-@pytest.mark.parametrize(
-    ("layer", "below"),
-    [
-        ("backends", MATHEMATICS),
-        ("sums", {"backends", *MATHEMATICS}),
-        ("selection", {"sums", "backends", "inputs", *MATHEMATICS}),
-        ("statistics", {"selection", "sums", "backends", "inputs", *MATHEMATICS}),
-        ("fitting", {"statistics", "selection", "sums", "backends", "inputs", "curves", "distributed", *MATHEMATICS}),
-    ],
-)
-def test_imports_point_down(layer, below):
-    names = {name for path in ROOT.glob(f"gpukde/{layer}/**/*.py") for name in imports(path)}
+def module_imports():
+    """Return each module's imports of other modules of ours. ``from package import module`` counts as the module."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("gpukde/**/*.py")
+    }
+    found = {name: set() for name in paths if name != "gpukde"}
+    for name, targets in found.items():
+        for node in ast.walk(ast.parse(paths[name].read_text())):
+            if isinstance(node, ast.ImportFrom):
+                targets |= {
+                    whole if (whole := f"{node.module}.{alias.name}") in paths else node.module for alias in node.names
+                }
+    return {name: targets & found.keys() for name, targets in found.items()}
 
-    assert {name.split(".")[1] for name in names if name.startswith("gpukde.")} <= {layer, *below}
+
+def test_imports_point_down():
+    def layer(module):
+        return next(k for k, names in enumerate(LAYERS) if module.split(".")[1] in names)
+
+    assert not [
+        (name, target)
+        for name, targets in module_imports().items()
+        for target in targets
+        if layer(target) > layer(name)
+    ]
+
+
+def test_no_import_circle():
+    imported = module_imports()
+
+    assert len(list(graphlib.TopologicalSorter(imported).static_order())) == len(imported)

@@ -82,8 +82,9 @@ def test_a_tight_spread_serves_a_looser_request_with_no_careful_pass(backend, pa
     X = rng.uniform(size=(50_000, 2))
     model = KernelDensity(0.05, rtol=1e-10, backend=backend).fit(X)
     model.pdf(X)
+    plan = model.model_.plan
     for rtol in (1e-10, 1e-3):
-        model._sample.sums(model._sample.own_queries(leave_out=True), model._window, rtol)
+        plan.sums(plan.own_queries(leave_out=True), model.model_.window(0.05), rtol)
 
     assert set(paths()) <= {"lattice", "spread"}
 

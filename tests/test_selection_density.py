@@ -9,9 +9,9 @@ from scipy.stats import gaussian_kde, norm
 
 from gpukde import KernelDensity
 from gpukde.backends import get_backend
+from gpukde.rows import Sample
 from gpukde.selection import Selection, SelectionWarning, share, summary
 from gpukde.selection.share import subsample
-from gpukde.sums import Sample
 from tests import oracle
 
 SELECTORS = ["auto", "plugin", "lscv", "mlcv", "silverman", "scott", "normal_reference"]
@@ -274,7 +274,7 @@ def test_columns_that_allow_no_bandwidth_are_named(rng, selector):
 
 def test_lscv_is_refused_under_other_norms_where_auto_serves(rng):
     X = rng.normal(size=(40, 2))
-    with pytest.raises(ValueError, match="'lscv' needs metric='euclidean'"):
+    with pytest.raises(ValueError, match="'lscv' cannot be combined with a metric that is not Euclidean"):
         chosen("lscv", X, metric="manhattan")
     assert (chosen("auto", X, metric="manhattan") > chosen("auto", X)).all()
     with pytest.raises(ValueError, match=r"bandwidth must be .*'lscv'.*got 'cv'"):

@@ -8,9 +8,9 @@ from scipy.spatial.distance import cdist
 
 from gpukde import KernelClassifier, KernelRegression
 from gpukde.backends import get_backend
+from gpukde.rows import Sample
 from gpukde.selection import SelectionWarning, share
 from gpukde.selection.share import subsample
-from gpukde.sums import Sample
 from tests import oracle
 
 

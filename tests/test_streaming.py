@@ -10,10 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gpukde
 from gpukde import KernelDensity, KernelRegression
-from gpukde.sums.chunked import source
-from gpukde.sums.chunked.sample import Chunked
+from gpukde.rows import sizes
 from tests import oracle
-from tests.chunks import mapped, prefer_lattice, shrink_memory
+from tests.chunks import mapped, shrink_memory
 from tests.conftest import HAS_GPU
 
 assert_close = partial(assert_allclose, rtol=2e-5, atol=2e-5)
@@ -35,7 +34,7 @@ def streamed(engine, monkeypatch, tmp_path):
         X, y, weights = (
             None if a is None else mapped(tmp_path, a, name) for a, name in zip((X, y, weights), "Xyw", strict=True)
         )
-        assert isinstance(model.fit(X, y, sample_weight=weights)._sample, Chunked)
+        assert not model.fit(X, y, sample_weight=weights).model_.plan.rows.resident
         return model
 
     return fit
@@ -46,11 +45,9 @@ def nodes_of(grid):
 
 
 @pytest.mark.parametrize("lattice", [False, True])
-def test_density_of_streamed_rows_queries_and_grids(backend, streamed, data, take_path, monkeypatch, rng, lattice):
+def test_density_of_streamed_rows_queries_and_grids(backend, streamed, data, take_path, rng, lattice):
     (X, _, weights), queries = data, rng.normal(size=(150, 2)) * 3
-    take_path("linear" if lattice else "tiles")
-    if lattice:
-        prefer_lattice(monkeypatch)
+    take_path("lattice" if lattice else "tiles")
     model = streamed(KernelDensity(0.4, backend=backend), X, None, weights)
     grid = model.pdf_grid([np.linspace(-12, 12, 14), np.linspace(-9, 9, 11)])
     expected = partial(oracle.log_density, points=X, h=0.4, weights=weights)
@@ -154,7 +151,7 @@ def test_an_array_too_large_for_the_gpu_is_copied_on_the_host(backend, engine, m
     model, queries = KernelDensity(0.4, backend=backend).fit(X), X[:5].copy()
     X[:] = 0
 
-    assert isinstance(model._sample, Chunked)
+    assert not model.model_.plan.rows.resident
     assert_allclose(model.pdf(queries), expected, rtol=1e-5)
     assert_allclose(pickle.loads(pickle.dumps(model)).pdf(queries), expected, rtol=1e-5)
 
@@ -162,7 +159,7 @@ def test_an_array_too_large_for_the_gpu_is_copied_on_the_host(backend, engine, m
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_memory_map_is_used_in_place(tmp_path, monkeypatch, rng, dtype):
     X = mapped(tmp_path, rng.standard_normal((1_700_000, 2), dtype))
-    monkeypatch.setattr(source, "CHUNK_BYTES", 2**24)
+    monkeypatch.setattr(sizes, "CHUNK_BYTES", 2**24)
     tracemalloc.start()
     model = KernelDensity(0.3, backend="numpy").fit(X)
     kept = tracemalloc.get_traced_memory()[0]
@@ -184,7 +181,7 @@ def test_everything_works_on_a_memory_map_that_fits(backend, tmp_path, monkeypat
         return np.r_[density.cdf(X[:3]), draws.ravel(), errors, others[0].predict(X[:3]), others[1].cdf(X[:3])]
 
     expected = results(data[0][:, 0])
-    monkeypatch.setattr(source, "SMALL_BYTES", 0)
+    monkeypatch.setattr(sizes, "SMALL_BYTES", 0)
 
     assert_close(results(mapped(tmp_path, data[0][:, 0])), expected)
 

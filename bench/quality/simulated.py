@@ -13,7 +13,9 @@ from gpukde import KernelDensity, KernelRegression
 from gpukde.backends import get_backend
 from gpukde.bandwidth import Window
 from gpukde.kernels import GAUSSIAN
-from gpukde.sums import Sample
+from gpukde.rows import Sample
+from gpukde.sums import Plan
+from gpukde.sums.own_rows import pair_total
 
 SEEDS = range(25)
 
@@ -84,7 +86,7 @@ def squared_error(truth, points, backend):
 
     def error(bandwidth):
         widths = np.full(points.shape[1], bandwidth) * math.sqrt(2)
-        overlap = sample.pair_totals(Window(GAUSSIAN, widths), rtol)[0] / (widths * math.sqrt(2 * math.pi)).prod()
+        overlap = pair_total(Plan(sample), Window(GAUSSIAN, widths), rtol) / (widths * math.sqrt(2 * math.pi)).prod()
         return overlap / len(points) ** 2 - 2 * truth.pdf(points, bandwidth).mean() + roughness
 
     return error

@@ -29,6 +29,11 @@ class Costs:
     overreach: float = 1.4
     # Tiles that fit their windows closely gain by stopping early and redoing a few queries, if there are this many.
     fewest_in_two_passes: float = math.inf
+    # Up to this many pairs go straight to the careful pass.
+    direct_pairs: int = 10**6
+    # `gpukde.sums.forcing` sets these: seconds counted against tiles beside a lattice, and the rows of a chunk.
+    tiles_handicap: float = 0.0
+    chunk_rows: int | None = None
 
 
 class Neighbours(NamedTuple):
@@ -63,6 +68,9 @@ class Backend(Protocol):
     def ndtr(self, array: Array) -> Array:
         """Return the standard normal distribution function, elementwise."""
 
+    def unscaled(self, total: Array, log_scale: Array, log_unit: float) -> Array:
+        """Return ``total * exp(log_scale − log_unit)``, where the second factor alone may overflow."""
+
     def extent(self, points: Array) -> tuple[np.ndarray, np.ndarray]:
         """Return each column's least and greatest value on the host; NaN if the column holds one."""
 
@@ -78,7 +86,7 @@ class Backend(Protocol):
     def nearest(self, tree: Any, queries: Queries, k: int, p: float, after: Neighbours | None) -> Neighbours:
         """Return the k nearest points that come after ``after``, (m,) each; ``(inf, −1)`` where they run out."""
 
-    def crossing(self, points: Points, queries: Queries, window: Window, span: Array, target: Sums) -> Array:
+    def row_at_weight(self, points: Points, queries: Queries, window: Window, span: Array, target: Sums) -> Array:
         """Return for each query the first row at which the running weight reaches ``target``'s total.
 
         The walk covers rows ``span[0]`` to ``span[1] − 1``. It stops only at rows of positive weight, at the last of

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from gpukde.bandwidth import Window
 
 Array = Any
 """A NumPy or CuPy array, whichever the backend uses."""
+
+Extent = tuple[np.ndarray, np.ndarray]
+"""Each column's least and greatest value, on the host."""
 
 SINGLE_PRECISION_RTOL = 5e-6
 """The tightest tolerance at which pairs are computed in float32."""
@@ -40,7 +44,7 @@ class Points:
     def __len__(self) -> int:
         return len(self.coordinates)
 
-    def amounts(self, column: int, rows: Any = slice(None)) -> Array:
+    def amounts(self: Any, column: int, rows: Any = slice(None)) -> Array:
         """Return weight times value for a value column, counted from 1, or for 0 the weights (or 1.0) alone."""
         weights = 1.0 if self.weights is None else self.weights[rows]
         if not column or self.values is None:
@@ -53,21 +57,43 @@ class Queries:
     """Where to sum: ``coordinates`` (m, d), and optional settings with one entry per query.
 
     ``exclude``: a row to leave out. ``radii``: a factor on the bandwidth. ``origins`` (m, d): the point about which
-    moments are taken, if not the query. ``log_floor``: the error need only be below ``rtol * exp(log_floor)``.
+    moments are taken, if not the query. ``log_floor``: the error need only be below ``rtol * exp(log_floor)``; above
+    the backends it may be one number.
+
+    ``own`` says that the queries are all the rows themselves, in order, and ``extent`` is theirs if it is known.
     """
 
     coordinates: Array
     exclude: Array | None = None
     radii: Array | None = None
     origins: Array | None = None
-    log_floor: Array | None = None
+    log_floor: Array | float | None = None
+    own: bool = False
+    extent: Extent | None = None
 
     def __len__(self) -> int:
         return len(self.coordinates)
 
+    def mapped(self, function: Callable[[Array], Array]) -> "Queries":
+        parts = self.coordinates, self.exclude, self.radii, self.origins, self.log_floor
+        mapped: list[Any] = [part if part is None or isinstance(part, float) else function(part) for part in parts]
+        return Queries(*mapped)
+
     def take(self, index: Any) -> "Queries":
-        parts = (getattr(self, field.name) for field in fields(self))
-        return Queries(*(None if part is None else part[index] for part in parts))
+        return self.mapped(lambda part: part[index])
+
+    def subset(self, index: Array) -> "Queries":
+        """Return `take` for increasing numbers. All of them are still `own`."""
+        return self if len(index) == len(self) else self.take(index)
+
+    def batches(self, index: Array | None = None) -> Iterator[tuple[Any, "Queries"]]:
+        """Yield these queries, or all, with their numbers."""
+        if index is None or len(index):
+            yield (slice(None), self) if index is None else (index, self.take(index))
+
+    def at_least(self, xp: Any, log_known: Array) -> "Queries":
+        """Return the queries with their floors raised to what is known of their sums."""
+        return replace(self, log_floor=log_known if self.log_floor is None else xp.fmax(log_known, self.log_floor))
 
 
 class Term(NamedTuple):
@@ -97,6 +123,14 @@ class Request:
     window: Window
     terms: tuple[Term, ...]
     rtol: float
+
+    def __post_init__(self) -> None:
+        # A normal window's slope is its first moment, which every fast path serves.
+        terms = (
+            Term(t.value, (*t.axes, t.slope)) if self.window.is_normal and t.slope is not None else t
+            for t in self.terms
+        )
+        object.__setattr__(self, "terms", tuple(terms))
 
     @property
     def order(self) -> int:
@@ -145,6 +179,11 @@ class Sums:
         with np.errstate(invalid="ignore", divide="ignore"):
             return self.scaled[1:] / self.total
 
+    def mapped(self, function: Callable[[Array], Array]) -> "Sums":
+        return Sums(
+            function(self.log_scale), function(self.scaled), None if self.error is None else function(self.error)
+        )
+
     def take(self, index: Any) -> "Sums":
         return Sums(self.log_scale[index], self.scaled[:, index], None if self.error is None else self.error[index])
 
@@ -154,8 +193,9 @@ class Sums:
         if self.error is not None:
             self.error[index] = 0.0 if part.error is None else part.error
 
-    def plus(self, other: "Sums", xp: Any) -> "Sums":
+    def plus(self, other: "Sums") -> "Sums":
         """Return the sums over the points of both. An empty window's scale does not count."""
+        xp = namespace(self.scaled)
         first, second = (xp.where(part._holds_something(), part.log_scale, -math.inf) for part in (self, other))
         log_scale = xp.maximum(first, second)
         log_scale = xp.where(log_scale > -math.inf, log_scale, 0.0)
@@ -176,21 +216,36 @@ class Sums:
         # An infinite total would excuse any error. The other terms are no larger, so they overflow with it.
         return xp.flatnonzero(~((self.error <= ACCEPTED_SHARE * rtol * size) & (self.total < math.inf)))
 
-    def settled(self, xp: Any, rtol: float, queries: Queries, redo: Callable[[Queries], "Sums"]) -> "Sums":
-        """Return this fast pass, with the queries that miss the tolerance redone."""
-        missed = self.missed(xp, rtol, queries.log_floor)
-        self.error = None
-        if len(missed):
-            self.put(missed, redo(queries.take(missed)))
+    def settled(self, xp: Any, rtol: float, targets: Any, redo: Callable[[Any, Queries], "Sums"]) -> "Sums":
+        """Return this pass with its misses redone. ``redo`` takes some targets' numbers, and those as queries."""
+        if self.error is not None:
+            for index, queries in targets.batches(self.missed(xp, rtol, targets.log_floor)):
+                self.put(index, redo(index, queries))
+            self.error = None
         return self
+
+    def log_least(self, xp: Any) -> Array:
+        """Return the logarithm of what each total is at least, by its error estimate."""
+        return Sums(self.log_scale, xp.fmax(self.total - self.error, 0.0)[None]).log_total(xp)
 
     def _holds_something(self) -> Array:
         return self.total != 0 if self.error is None else (self.total != 0) | (self.error != 0)
 
     @staticmethod
+    def zeros(xp: Any, terms: int, m: int) -> "Sums":
+        return Sums(xp.zeros(m), xp.zeros((terms, m)))
+
+    @staticmethod
     def unknown(xp: Any, terms: int, m: int) -> "Sums":
         """Return sums that leave every query to the careful pass."""
         return Sums(xp.zeros(m), xp.zeros((terms, m)), xp.full(m, math.inf))
+
+
+class Fields(dict[int, Array]):
+    """Arrays on a lattice, by number."""
+
+    def mapped(self, function: Callable[[Array], Array]) -> "Fields":
+        return Fields({number: function(field) for number, field in self.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,6 +284,14 @@ class Frame:
         spans = [np.arange(-self.margin, CELL * cells + self.margin) + CELL * first for first, cells in self.runs[k]]
         return (np.concatenate(spans) + 0.5) * self.steps[k]
 
+    def holds(self, extent: Extent) -> bool:
+        """Whether all points within this extent lie in stored cells."""
+        first, last = (np.floor(end / (CELL * self.steps)) for end in extent)
+        return all(
+            ((runs[:, 0] <= a) & (b < runs.sum(axis=1))).any()
+            for runs, a, b in zip(self.runs, first, last, strict=True)
+        )
+
     def cells(self, coordinates: Array, k: int, xp: Any = np) -> Array:
         return xp.floor(coordinates / float(CELL * self.steps[k]))
 
@@ -245,6 +308,12 @@ class Frame:
                 first, stop = edges[0] if len(edges) else (0.0, 0.0)
                 mask |= (cells < first) | (cells >= stop)
         return mask
+
+
+def namespace(array: Array) -> Any:
+    """Return NumPy or CuPy, whichever the array belongs to."""
+    home = type(array).__module__
+    return sys.modules[home if hasattr(sys.modules[home], "from_dlpack") else home.partition(".")[0]]
 
 
 def count_true(xp: Any, mask: Array) -> int:

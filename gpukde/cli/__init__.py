@@ -7,10 +7,11 @@ A user's mistake is a ``ValueError`` or an ``OSError``, as in the library.
 
 import os
 import signal
-import sys
 import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
+
+from gpukde.cli.messages import say
 
 NEEDED = ("typer", "duckdb", "charset_normalizer", "python_calamine", "matplotlib")
 
@@ -37,8 +38,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, usual)
     return 1
-
-
-def say(line: str) -> None:
-    """Print a line to standard error. Control characters from a user's file are shown, not sent to the terminal."""
-    print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line), file=sys.stderr)

@@ -167,6 +167,7 @@ def classify(
     loss: Annotated[
         str | None, option(metavar="MATRIX", help="A row of costs for each true class, in sorted order: 0,1/5,0.")
     ] = None,
+    periods: Periods = None,
     n_neighbors: Neighbors = None,
     kernel: Kernel = None,
     metric: Metric = None,

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukde.cli import estimates, options, say, units, writing
+from gpukde.cli import estimates, options, units, writing
 from gpukde.cli.estimates import Places, matrix
 from gpukde.cli.machine import usable_backend
+from gpukde.cli.messages import say
 from gpukde.cli.names import listing
 from gpukde.cli.reading import Column, Forms, Role, complete_rows, read_columns
 

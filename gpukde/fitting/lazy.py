@@ -1,82 +1,37 @@
-"""Lazy results for Dask queries.
+"""Lazy results on Dask. Rows in memory go to the workers. For rows on Dask too, the graph makes each block's sums."""
 
-A model whose rows are in memory goes to the workers, which call its method on each block of queries. A model whose
-rows are on Dask too calls the method twice for each block: once to learn which sums it asks for, and once more when
-the graph has made them.
-"""
-
-import copy
-import inspect
-import io
-import pickle
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any
 
-import cloudpickle
 import dask
 import numpy as np
 from dask.delayed import Delayed
 
-from gpukde.backends import get_backend
+from gpukde import stored
 from gpukde.backends.protocol import Backend
-from gpukde.backends.values import TOTAL, Queries, Sums, Term
-from gpukde.bandwidth import Window
-from gpukde.distributed import held, in_blocks, read_array, row_blocks, stacked
-from gpukde.sums import Sample, Summable
-from gpukde.sums.chunked.sample import Chunked
-
-Call = tuple[str, tuple[Any, ...], dict[str, Any]]
-"""A method's name, and its arguments after X."""
+from gpukde.fitting.job import Job
+from gpukde.fitting.model import Model
+from gpukde.inputs import Library
+from gpukde.rows.cluster import held, in_blocks, read_array, row_blocks, stacked
+from gpukde.sums import Queries, Sums
+from gpukde.sums.promises import promise
 
 
-class _Question(Exception):
-    """Carries the arguments of a call of `Summable.sums`."""
-
-
-class _Answered(Summable):
-    """Stands in for rows on Dask during one call. It gives ``answers``, asks at a None, and then turns to ``rows``."""
-
-    def __init__(self, backend: Backend, outline: Any, rows: Chunked | None, answers: list[Sums | None]) -> None:
-        self.backend, self.xp, self.points, self.rows = backend, backend.xp, outline, rows
-        self.answers = answers
-
-    def sums(self, queries: Queries, window: Window, rtol: float, terms: Sequence[Term] = TOTAL) -> Sums:
-        if not self.answers:
-            assert self.rows is not None
-            return self.rows.sums(queries, window, rtol, terms)
-        if (answer := self.answers.pop()) is None:
-            raise _Question(queries, window, rtol, terms)
-        return answer
-
-    @property
-    def held_rows(self) -> int:
-        return 0
-
-    @property
-    def plain(self) -> NoReturn:
-        raise NotImplementedError
-
-    def like(self, sample: Sample) -> NoReturn:
-        raise NotImplementedError
-
-
-def lazy_rows(model: Any, name: str, X: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Return the model's method of that name on the rows of X, as Dask arrays with no block computed."""
-    X, call, rows = read_array(X, "X"), (name, arguments, options), model._sample
+def at_rows(model: Model, job: Job, X: Any) -> Any:
+    X, plan, rows = read_array(X, "X"), model.plan, model.plan.rows
     # No rows at all show the results' shapes, and any fault in the call.
-    empty = np.empty((0, *X.shape[1:]))
-    metas = _called(model, call, empty)
-    sizes = row_blocks(X, model.n_features_in_ + model._sums_per_query)
+    metas = _finished(model.backend, model, job, model.queries(np.empty((0, *X.shape[1:]))))
+    sizes, sent_job = row_blocks(X, model.columns.size + job.numbers), held(job)
     blocks = in_blocks(X, sizes).to_delayed().ravel()
-    sent, shared = _send(model), held(call)
-    if _is_on_dask(rows):
-        source = rows.source
-        _, *request = _question(rows.backend, _without_rows(model), call, empty)
-        asked = [source.call(_asked, sent, shared, block) for block in blocks]
-        answers = zip(blocks, rows.promises(asked, len(X), *request), strict=True)
-        parts = [source.call(_answered, sent, shared, block, sums) for block, sums in answers]
+    if rows.is_lazy and job.request:
+        sent, prepared = _for_workers(model, job), plan.lattice.like_rows(job.request, len(X), lazily=True)
+        asked = [rows.call(_asked, sent, block, job.log_floor) for block in blocks]
+        parts = [rows.call(_answered, sent, sent_job, at, promise(plan, at[1], job.request, prepared)) for at in asked]
     else:
-        parts = [dask.delayed(_called)(sent, shared, block) for block in blocks]
+        whole = plan.whole("A model that is fitted off Dask and given Dask queries")
+        sent = dask.delayed(stored.model_of)(held(stored.model_state(replace(model, plan=whole))), held(model.setting))
+        parts = [dask.delayed(_in_memory)(sent, sent_job, block) for block in blocks]
 
     def array(meta: np.ndarray, parts: Sequence[Delayed]) -> Any:
         like = X._meta if meta.dtype.kind in "fiub" else meta
@@ -87,87 +42,33 @@ def lazy_rows(model: Any, name: str, X: Any, arguments: tuple[Any, ...], options
     return array(metas, parts)
 
 
-def lazy_own_rows(model: Any, name: str, pairs: Iterable[Delayed]) -> Any:
-    """Return ``model.name(queries, sums)`` for each pair of `Chunked.own_sums`, as a Dask array."""
-    rows, sent = model._sample, _send(model)
-    meta = getattr(model, name)(Queries(rows.xp.empty((0, model.n_features_in_))), None)
-    parts = [rows.source.call(_at_own_rows, sent, name, pair) for pair in pairs]
-    return stacked(parts, rows.source.tables[0].chunks[0], meta)
+def at_own_rows(model: Model, job: Job, pairs: Iterable[Any]) -> Any:
+    """Return the job's results for each pair of `loo_sums`."""
+    rows, sent, sent_job = model.plan.rows, _for_workers(model, job), held(job)
+    meta = _finished(model.backend, model, job, Queries(model.xp.empty((0, model.columns.size))))
+    return stacked([rows.call(_finished, sent, sent_job, pair[0], pair[1]) for pair in pairs], rows.sizes, meta)  # type: ignore[attr-defined]
 
 
-def _send(model: Any) -> Delayed:
-    """Return the model as it is now, for the workers' own backends. Rows on Dask go along only if it may need them."""
-    if _is_on_dask(model._sample):
-        model = _without_rows(model)
-    else:
-        model = copy.copy(model)
-        model._sample = model._sample.whole("A model that is fitted off Dask and given Dask queries")
-    # Blocks have no column names, and the caller has been warned of that once.
-    vars(model).pop("feature_names_in_", None)
-    file = io.BytesIO()
-    _ForWorkers(file, model.backend).dump(model)
-    return dask.delayed(pickle.loads)(held(file.getvalue()))
+def _for_workers(model: Model, job: Job) -> Delayed:
+    rows = model.plan.rows if job.asks_again else replace(model.plan.rows, tables=())  # type: ignore[type-var]
+    return held(replace(model, plan=replace(model.plan, rows=rows)))
 
 
-def _with_answers(backend: Backend, model: Any, *answers: Sums | None) -> Any:
-    """Return a copy of a model that was sent, which takes these for the first sums that it asks for."""
-    (outline, rows), model = model._sample, copy.copy(model)
-    model._sample = _Answered(backend, outline, rows, list(answers))
-    return model
+def _in_memory(model: Model, job: Job, X: Any) -> Any:
+    return job.exported(model, job.run(model, model.queries(X, job.log_floor)), Library.of(X))
 
 
-class _ForWorkers(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, setting: str) -> None:
-        super().__init__(file)
-        self.setting = setting
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is Sample:
-            restore, (_, *arrays) = value.__reduce__()
-            return _restored, (restore, self.setting, *arrays)
-        return super().reducer_override(value)
+def _asked(backend: Backend, model: Model, X: Any, log_floor: float | None) -> tuple[Any, ...]:
+    """Return a block's queries, those in the domain, which lie beyond a bound, and the block's library."""
+    inside, beyond = model.plan.inside(queries := model.queries(X, log_floor))
+    return queries, inside, None if beyond is None else backend.to_host(beyond), Library.of(X)
 
 
-def _restored(restore: Any, setting: str, *arrays: Any) -> Sample:
-    return restore(get_backend(setting).name, *arrays)
+def _answered(backend: Backend, model: Model, job: Job, asked: tuple[Any, ...], sums: Sums) -> Any:
+    queries, _, beyond, library = asked
+    sums = sums if beyond is None else Sums(sums.log_scale, sums.scaled * backend.xp.asarray(~beyond))
+    return job.exported(model, job.run(model, queries, sums), library)
 
 
-def _is_on_dask(rows: Summable) -> bool:
-    return isinstance(rows, Chunked) and rows.source.is_lazy
-
-
-def _without_rows(model: Any) -> Any:
-    rows, model = model._sample, copy.copy(model)
-    model._sample = rows.points, rows if model._sums_again else None
-    return model
-
-
-def _called(model: Any, call: Call, X: Any) -> Any:
-    name, arguments, options = call
-    return getattr(model, name)(X, *arguments, **options)
-
-
-def _whole(model: Any, call: Call, X: Any) -> Any:
-    """Call the method without batches, so that one set of sums answers it."""
-    name, arguments, options = call
-    return inspect.unwrap(getattr(type(model), name))(model, X, *arguments, **options)
-
-
-def _question(backend: Backend, model: Any, call: Call, X: Any) -> tuple[Any, ...]:
-    try:
-        _whole(_with_answers(backend, model, None), call, X)
-    except _Question as question:
-        return question.args
-    raise AssertionError(f"{call[0]} took no sums")
-
-
-def _asked(backend: Backend, model: Any, call: Call, X: Any) -> Queries:
-    return _question(backend, model, call, X)[0]
-
-
-def _answered(backend: Backend, model: Any, call: Call, X: Any, sums: Sums) -> Any:
-    return _whole(_with_answers(backend, model, sums), call, X)
-
-
-def _at_own_rows(backend: Backend, model: Any, name: str, pair: tuple[Queries, Sums]) -> Any:
-    return getattr(_with_answers(backend, model), name)(*pair)
+def _finished(backend: Backend, model: Model, job: Job, queries: Queries, sums: Sums | None = None) -> Any:
+    return job.exported(model, job.run(model, queries, sums), Library())

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from gpukde.fitting.base import on_own_device
+from gpukde.fitting.estimator import on_own_device
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES
 from gpukde.plot.models import check_model, classes_of, column_names, on_host, quietly, remoteness, rows_of

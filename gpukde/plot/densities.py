@@ -14,7 +14,8 @@ from matplotlib.path import Path
 from matplotlib.ticker import StrMethodFormatter
 
 from gpukde.bandwidth import column_widths
-from gpukde.fitting.base import on_own_device
+from gpukde.fitting.axes import grid_axes
+from gpukde.fitting.estimator import on_own_device
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES, MOST_DOTS
 from gpukde.plot.models import check_model, column_names, on_host, quietly, rows_of
@@ -76,8 +77,10 @@ def cdf(
     if hasattr(model, "pdf_grid"):
         x = model.pdf_grid(CURVE_NODES if grid is None else grid, average=False).axes[0]
     else:
-        [x] = model._read_axes(CURVE_NODES if grid is None else grid, 1, _padding(model) if grid is None else 0.0)
-        jumps = model._sample.cloud.probe.T
+        [x], _ = grid_axes(
+            model.model_, CURVE_NODES if grid is None else grid, 1, _padding(model) if grid is None else 0.0
+        )
+        jumps = model.model_.plan.rows.sketch.probe.T
         x, style = np.union1d(x, jumps[0, drawing.within(jumps, [x])]), {"drawstyle": "steps-post", **style}
     with quietly():
         [line] = ax.plot(x, model.cdf(x), **style)
@@ -98,7 +101,7 @@ def _leave_out_tails(ax: Axes, edges: np.ndarray, heights: np.ndarray) -> None:
 
 
 def _padding(model: Any) -> float:
-    return 0.04 * float(np.ptp(model._read_axes(2, 1)[0]))
+    return 0.04 * float(np.ptp(grid_axes(model.model_, 2)[0][0]))
 
 
 def _curve(model: Any, ax: Axes, grid: Any, data: bool, style: dict[str, Any]) -> None:
@@ -107,7 +110,7 @@ def _curve(model: Any, ax: Axes, grid: Any, data: bool, style: dict[str, Any]) -
         found = model.pdf_grid(grid)
         [x], heights = found.axes, on_host(model, found.values)
     else:
-        [x] = model._read_axes(grid, 1, 1.1 * width)
+        [x], _ = grid_axes(model.model_, grid, 1, 1.1 * width)
         with quietly():
             heights = model.pdf(x)
     [line] = ax.plot(x, heights, **{"linewidth": 1.8, **style})
@@ -148,7 +151,7 @@ def _map(model: Any, ax: Axes, grid: Any, data: bool, masses: Sequence[float], s
         bar.set_ticks([float(f"{height:.0e}") for height in peak * np.linspace(0, 0.9, 6) ** (1 / power)])
         bar.formatter = StrMethodFormatter("{x:g}")
     points = rows_of(model, found.axes, MOST_DOTS).x
-    if data and len(model._sample) <= drawing.MOST_MAP_DOTS:
+    if data and len(model.model_.plan) <= drawing.MOST_MAP_DOTS:
         drawing.dots(ax, points, 0.5, color="0.1")
     elif grid is None:
         # Many rows reach far into tails that are too thin to show.

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.ticker import MaxNLocator
 
-from gpukde.fitting.base import on_own_device
+from gpukde.fitting.estimator import on_own_device
 from gpukde.grid import occupied_range
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES, DATA_COLOUR, DATA_SHADES, MOST_DOTS

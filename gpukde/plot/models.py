@@ -10,13 +10,15 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends.values import probe_rows
-from gpukde.fitting.supervised import EmptyWindowWarning
+from gpukde.fitting.empty_windows import EmptyWindowWarning
+from gpukde.fitting.estimator import Estimator
+from gpukde.sums import Nodes
 
 MOST_ROWS = 2**20
 FADING_LOG_WEIGHT = 3.0
 
 
-class Rows(NamedTuple):
+class DrawnRows(NamedTuple):
     """Some of a model's rows: ``x`` (d, n), ``weights`` (n,) or None, and the sample's ``values`` (C, n) or None."""
 
     x: np.ndarray
@@ -25,7 +27,7 @@ class Rows(NamedTuple):
 
 
 def check_model(model: Any, plot: str, method: str, kind: str, most_columns: int = 2) -> None:
-    if not (hasattr(model, method) and hasattr(model, "_read_queries")):
+    if not (hasattr(model, method) and isinstance(model, Estimator)):
         raise TypeError(f"plot.{plot} draws a gpukde {kind}, not {type(model).__name__}.")
     check_is_fitted(model)
     if model.n_features_in_ > most_columns:
@@ -36,8 +38,8 @@ def check_model(model: Any, plot: str, method: str, kind: str, most_columns: int
 def column_names(model: Any, names: Sequence[str] | str | None, responses: int = 0) -> list[str]:
     """Return a name for each column of X and then each response. ``names`` may stop short of the responses."""
     d, given = model.n_features_in_, [names] if isinstance(names, str) else list(map(str, names or ()))
-    x = model._names or (["x"] if d == 1 else [f"x{k}" for k in range(d)])
-    y = getattr(getattr(model, "_responses", None), "names", None)
+    x = model.model_.columns.names or (["x"] if d == 1 else [f"x{k}" for k in range(d)])
+    y = getattr(model.model_.responses, "names", None)
     known = [*x, *(y or (["y"] if responses == 1 else [f"y{k}" for k in range(responses)]))[:responses]]
     if given and not d <= len(given) <= len(known):
         raise ValueError(f"names must hold one name for each of {list(known)}, got {given}.")
@@ -45,31 +47,31 @@ def column_names(model: Any, names: Sequence[str] | str | None, responses: int =
 
 
 def on_host(model: Any, array: Any) -> np.ndarray:
-    backend = model._sample.backend
+    backend = model.model_.backend
     return array if type(array) is np.ndarray else backend.to_host(backend.asarray(array))
 
 
-def rows_of(model: Any, axes: Sequence[np.ndarray], most: int = MOST_ROWS) -> Rows:
+def rows_of(model: Any, axes: Sequence[np.ndarray], most: int = MOST_ROWS) -> DrawnRows:
     """Return at most ``most`` rows, with each periodic column turned into the period that starts with its axis."""
-    sample = model._sample.plain
+    sample = model.model_.plan.rows.share
     if len(sample) > most:
         sample = sample.take(sample.xp.asarray(probe_rows(len(sample), most)))
     points, to_host = sample.points, sample.backend.to_host
     x = to_host(points.coordinates).T.copy()
-    if (domain := getattr(model, "_domain", None)) is not None:
+    if (domain := model.model_.plan.geometry.domain) is not None:
         for k in np.flatnonzero(domain.periodic).tolist():
             x[k] = axes[k][0] + (x[k] - axes[k][0]) % domain.spans[k]
-    return Rows(x, *(None if array is None else to_host(array) for array in (points.weights, points.values)))
+    return DrawnRows(x, *(None if array is None else to_host(array) for array in (points.weights, points.values)))
 
 
-def responses_of(model: Any, rows: Rows) -> np.ndarray:
+def responses_of(model: Any, rows: DrawnRows) -> np.ndarray:
     """Return the rows' (C, n) responses in their own units."""
     assert rows.values is not None
-    count = len(rows.values)
-    return rows.values * model._responses.scale[:count, None] + model._responses.centre[:count, None]
+    count, responses = len(rows.values), model.model_.responses
+    return rows.values * responses.scale[:count, None] + responses.centre[:count, None]
 
 
-def classes_of(model: Any, rows: Rows) -> np.ndarray:
+def classes_of(model: Any, rows: DrawnRows) -> np.ndarray:
     """Return the rows' class numbers, from a column for each class or from one column of number / classes."""
     assert rows.values is not None
     if hasattr(model, "n_neighbors"):
@@ -81,10 +83,10 @@ def remoteness(model: Any, axes: Sequence[np.ndarray]) -> np.ndarray | None:
     """Return 0 at nodes whose windows weigh as much as half a row, rising to 1 far from the data; None if unknown."""
     if not isinstance(getattr(model, "bandwidth_", None), np.ndarray):
         return None
-    sample = model._sample
-    near = math.log(0.5 * sample.total_weight / len(sample))
-    sums = sample.grid_sums(axes, model._window, 1e-2, log_floor=near - FADING_LOG_WEIGHT)
-    logs = sample.backend.to_host(sums.log_total(sample.xp)).reshape([len(axis) for axis in axes])
+    plan, window = model.model_.plan, model.model_.window(model.bandwidth_)
+    near = math.log(0.5 * plan.rows.total_weight / len(plan))
+    sums = plan.sums(Nodes(plan.xp, axes, near - FADING_LOG_WEIGHT), window, 1e-2)
+    logs = plan.backend.to_host(sums.log_total(plan.xp)).reshape([len(axis) for axis in axes])
     return np.clip((near - logs) / FADING_LOG_WEIGHT, 0, 1)
 
 

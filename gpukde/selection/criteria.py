@@ -7,48 +7,51 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpukde.backends.values import SINGLE_PRECISION_RTOL, Points, value_terms
+from gpukde.backends.values import SINGLE_PRECISION_RTOL, value_terms
 from gpukde.bandwidth import Window, log_determinant
+from gpukde.geometry.refusals import refuse
 from gpukde.kernels import Kernel, log_roughness, self_convolution
 from gpukde.progress import progress
+from gpukde.rows import Rows, Sample
 from gpukde.selection.problem import Loss
-from gpukde.sums import TOTAL, Array, Queries, Sample, Summable, Sums, Term
+from gpukde.sums import TOTAL, Array, Plan, Queries, Sums, Term
+from gpukde.sums.own_rows import loo_means, pair_total, self_pair_total
 
 
-def others_weight(sample: Summable) -> Callable[[Any, Points], Array | float]:
+def others_weight(every: Rows) -> Callable[[Any, Sample], Array | float]:
     """Return the function from rows to ``Σw − w_i``, without cancellation where one holds nearly all the weight."""
-    total, rest = sample.total_weight, 0.0
-    if sample.effective_size < 1.01:
-        rest = total * sample.row_means(lambda xp, rows: [rows.amounts(0) <= 0.999 * total])[0]
+    total, rest = every.total_weight, 0.0
+    if every.effective_size < 1.01:
+        rest = total * every.means(lambda xp, rows: [rows.amounts(0) <= 0.999 * total])[0]
     return lambda xp, rows: (
         total - 1 if rows.weights is None else xp.where(rows.weights > 0.999 * total, rest, total - rows.weights)
     )
 
 
-def likelihood_scores(sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
+def likelihood_scores(plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
     """Return the mean of ``log f₋ᵢ(X_i)`` for each window."""
-    return _mean_left_out(sample, windows, rtol, lambda xp, logs: logs)
+    return _mean_left_out(plan, windows, rtol, lambda xp, logs: logs)
 
 
 def _mean_left_out(
-    sample: Summable, windows: Sequence[Window], rtol: float, of_logs: Callable[[Any, Array], Array]
+    plan: Plan, windows: Sequence[Window], rtol: float, of_logs: Callable[[Any, Array], Array]
 ) -> np.ndarray:
-    others = others_weight(sample)
+    others = others_weight(plan.rows)
 
-    def score(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
+    def score(xp: Any, sums: Sums, rows: Sample, window: Window) -> list[Array]:
         return [of_logs(xp, sums.log_total(xp) - (xp.log(others(xp, rows)) + window.log_volume))]
 
-    return sample.loo_means(windows, rtol, TOTAL, score)[:, 0]
+    return loo_means(plan, windows, rtol, TOTAL, score)[:, 0]
 
 
-def least_squares_scores(sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
+def least_squares_scores(plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
     """Return ``∫f² − 2 mean f₋ᵢ(X_i)`` for each window (Rudemo 1982; Bowman 1984)."""
-    if any(window.p != 2 for window in windows):
-        raise ValueError(
-            "'lscv' needs metric='euclidean' or one column: elsewhere K ∗ K is no function of distance. "
-            "Use 'mlcv' or 'auto'."
+    mirrored = plan.geometry.domain and plan.geometry.domain.mirrored
+    for window in windows:
+        refuse(
+            "lscv", window.p != 2 and "other norm", bool(mirrored) and window.bandwidth.ndim == 2 and "mirrored matrix"
         )
-    n, total, d, kernel = len(sample), sample.total_weight, len(windows[0].bandwidth), cast(Kernel, windows[0].profile)
+    n, total, d, kernel = len(plan), plan.rows.total_weight, len(windows[0].bandwidth), cast(Kernel, windows[0].profile)
     # The score is a difference of two terms of its own size or more.
     rtol = max(rtol / 4, min(rtol, SINGLE_PRECISION_RTOL))
     order = sorted(range(len(windows)), key=lambda index: log_determinant(windows[index].bandwidth))
@@ -57,17 +60,16 @@ def least_squares_scores(sample: Summable, windows: Sequence[Window], rtol: floa
         # With equal weights, the rows' own pairs can be taken off a total. In many dimensions they would swamp it.
         by_totals = total == n and d <= 3
         if not by_totals:
-            scores[:] = -2 * _mean_left_out(sample, windows, rtol, lambda xp, logs: xp.exp(logs))
+            scores[:] = -2 * _mean_left_out(plan, windows, rtol, lambda xp, logs: xp.exp(logs))
         advance()
         for index in order:
             window = windows[index]
             if by_totals:
-                own = sample.own_total(window, rtol) if hasattr(sample, "own_total") else n
-                others = sample.pair_totals(window, rtol)[0] - own
+                others = pair_total(plan, window, rtol) - self_pair_total(plan, window, rtol)
                 scores[index] = -2 * others / (n * (n - 1)) * np.exp(-window.log_volume)
             parts = self_convolution(kernel, d)
             part_rtol = max(rtol / sum(abs(part.height) for part in parts), 2e-13)
-            overlap = sum(part.height * sample.pair_totals(window.with_part(part), part_rtol)[0] for part in parts)
+            overlap = sum(part.height * pair_total(plan, window.with_part(part), part_rtol) for part in parts)
             scores[index] += overlap / total**2 * np.exp(log_roughness(kernel, d) - log_determinant(window.bandwidth))
             advance()
     return scores
@@ -83,13 +85,13 @@ class SquaredError(Loss):
     scales: np.ndarray
     continuous: bool = True
 
-    def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
-        scores = self._scores(sample, windows, rtol)
+    def scores(self, plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
+        scores = self._scores(plan, windows, rtol)
         # Rounding goes by the range of y. It averages out over the rows, but it shows beside very small residuals.
-        averaging = min(math.sqrt(len(sample)), rtol**-0.5)
+        averaging = min(math.sqrt(len(plan)), rtol**-0.5)
         needed = rtol * averaging * np.sqrt(scores / np.mean(self.scales**2))
-        if len(again := np.flatnonzero(needed < rtol)) and len(sample) ** 2 > 10**6 and rtol > 1e-12:
-            scores[again] = self._scores(sample, [windows[int(k)] for k in again], max(needed[again].min(), 1e-12))
+        if len(again := np.flatnonzero(needed < rtol)) and len(plan) ** 2 > 10**6 and rtol > 1e-12:
+            scores[again] = self._scores(plan, [windows[int(k)] for k in again], max(needed[again].min(), 1e-12))
         return scores
 
     def tempered(self, rows: Sample) -> tuple["SquaredError", Sample]:
@@ -104,27 +106,27 @@ class SquaredError(Loss):
             columns.append((xp.clip(y, least, most) - (least + most) / 2) / scales[-1])
         return replace(self, scales=self.scales * scales), rows.with_values(xp.stack(columns))
 
-    def fitted(self, sample: Summable, queries: Queries, window: Window, rtol: float) -> tuple[Sums, Array]:
+    def fitted(self, plan: Plan, queries: Queries, window: Window, rtol: float) -> tuple[Sums, Array]:
         """Return the sums at the queries, and the (C, m) estimates made of them."""
-        sums = sample.sums(queries, window, rtol, value_terms(len(self.scales)))
+        sums = plan.sums(queries, window, rtol, value_terms(len(self.scales)))
         return sums, sums.means()
 
-    def _terms(self, sample: Summable) -> tuple[Term, ...]:
+    def _terms(self, plan: Plan) -> tuple[Term, ...]:
         return value_terms(len(self.scales))
 
-    def _estimator(self, sample: Summable, rtol: float) -> Callable[[Sums, Points, Window], Array]:
+    def _estimator(self, plan: Plan, rtol: float) -> Callable[[Sums, Sample, Window], Array]:
         """Return the function from some rows' leave-one-out sums to their (C, m) estimates. It may go to workers."""
         return lambda sums, rows, window: sums.means()
 
-    def _scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
-        total, others, estimates = sample.total_weight, others_weight(sample), self._estimator(sample, rtol)
-        centres = sample.row_means(lambda xp, rows: [*xp.asarray(rows.values)]) if windows[0].profile.compact else None
+    def _scores(self, plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
+        total, others, estimates = plan.rows.total_weight, others_weight(plan.rows), self._estimator(plan, rtol)
+        centres = plan.rows.means(lambda xp, rows: [*xp.asarray(rows.values)]) if windows[0].profile.compact else None
 
-        def squares(xp: Any, sums: Sums, rows: Points, window: Window) -> list[Array]:
+        def squares(xp: Any, sums: Sums, rows: Sample, window: Window) -> list[Array]:
             residuals = rows.values - estimates(sums, rows, window)
             if centres is not None:
                 from_mean = (rows.values - xp.asarray(centres)[:, None]) * (total / others(xp, rows))
                 residuals = xp.where(sums.total > 0, residuals, from_mean)
             return list(residuals * residuals)
 
-        return sample.loo_means(windows, rtol, self._terms(sample), squares) @ self.scales**2 / len(self.scales)
+        return loo_means(plan, windows, rtol, self._terms(plan), squares) @ self.scales**2 / len(self.scales)

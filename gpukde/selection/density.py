@@ -44,23 +44,23 @@ def _plugin(problem: Problem, summary: Summary) -> Selection:
     """Ties would collapse it, so point masses and copies count once, and it is no less than the rounding step."""
     rows, factor = without_ties(summary), 1.0
     if rows is not summary.sample:
-        factor = shrinkage(summary.sample.effective_size, problem.sample.effective_size, problem.columns)
+        factor = shrinkage(summary.sample.effective_size, problem.rows.effective_size, problem.columns)
         problem, summary = problem.on(rows), Summary(rows)
     bandwidth = reshaped_plugin(problem, robust_unit(problem, summary), pooled_steps(problem, summary.steps) / factor)
     return Selection.by_rule(scale_bandwidth(bandwidth, factor), "plugin")
 
 
 def _cross_validated(name: str, problem: Problem, summary: Summary) -> Selection:
-    if not problem.streamed and (rows := merge_unexplained(summary)) is not summary.sample:
+    if problem.rows.resident and (rows := merge_unexplained(summary)) is not summary.sample:
         problem, summary = problem.on(rows), Summary(rows)
-    sample, rtol = problem.sample, problem.search_rtol()
+    plan, rtol = problem.plan, problem.search_rtol()
 
     def scores(bandwidths: Sequence[np.ndarray]) -> np.ndarray:
         windows = [problem.window(h) for h in bandwidths]
-        return (likelihood_scores if name == "mlcv" else least_squares_scores)(sample, windows, rtol)
+        return (likelihood_scores if name == "mlcv" else least_squares_scores)(plan, windows, rtol)
 
     space = search_space(problem, summary, pooled_steps(problem, summary.steps) * problem.kernel_width)
-    search = Search(name, scores, space, len(sample))
+    search = Search(name, scores, space, len(plan))
     with progress(2) as advance:
         valleys = [point for point in search.scan() if not space.on_floor(point).all()]
         advance()

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpukde.bandwidth import column_widths, log_determinant, scale_bandwidth, whitening
 from gpukde.progress import progress
+from gpukde.rows import Sample
 from gpukde.selection.criteria import likelihood_scores
 from gpukde.selection.density_plugin import density_plugin
 from gpukde.selection.problem import USUAL_RTOL, Problem, Selection
@@ -18,7 +19,7 @@ from gpukde.selection.share import SEED, affordable_rows, column_ranks, seeded_o
 from gpukde.selection.space import capped, parameter_count, pooled_steps, search_space
 from gpukde.selection.summary import Summary
 from gpukde.selection.untied import merge_unexplained, without_masses
-from gpukde.sums import Array, Queries, Sample
+from gpukde.sums import Array, Queries
 
 # At this share of the rounding step, the ripple from the rounding is 1e-4 of the density.
 STEP_SHARE = 0.7
@@ -57,8 +58,8 @@ def automatic_density(problem: Problem, summary: Summary) -> Selection:
     if factor > 1:
         bandwidth = capped(problem, scale_bandwidth(selection.bandwidth, factor))
         selection = replace(selection, bandwidth=bandwidth, fallback="widened until it covers left-out rows")
-    every = rows.effective_size * problem.sample.effective_size / summary.sample.effective_size
-    partial = share is not rows or len(summary.sample) < len(problem.sample)
+    every = rows.effective_size * problem.rows.effective_size / summary.sample.effective_size
+    partial = share is not rows or len(summary.sample) < len(problem.rows)
     used = selection.subsample or (len(share) if partial else None)
     return replace(selection.scaled(shrinkage(tested.effective_size, every, d), floors), subsample=used)
 
@@ -68,7 +69,7 @@ def _by_plugin(problem: Problem, summary: Summary, floors: np.ndarray) -> tuple[
 
     From the wide side that stops at the widest structure which the data confirm, and never reaches heaps within it.
     """
-    n, d, repeats = problem.sample.effective_size, problem.columns, geometric_mean(summary.repeats())
+    n, d, repeats = problem.rows.effective_size, problem.columns, geometric_mean(summary.repeats())
     first = bandwidth = density_plugin(problem, robust_unit(problem, summary), floors, repeats)
     # Ties that only some columns have, as a chain's slow ones do, would draw those ever narrower.
     ties = summary.exact_repeats
@@ -87,7 +88,7 @@ def _by_likelihood(problem: Problem, summary: Summary, floors: np.ndarray) -> tu
     """Score within folds so thin that a chain's rows seldom meet their neighbours. A column that repeats stays wide."""
     rows, d, repeats = summary.sample, problem.columns, summary.repeats(summary.line_widths / 2)
     count, order = max(1, round(len(rows) / max(LEAST_FOLD_ROWS, 5 * math.sqrt(len(rows))))), seeded_order(rows)
-    folds = [problem.sample.like(rows.take(order[k::count])) for k in range(min(count, MOST_FOLDS))]
+    folds = [problem.plan.over(rows.take(order[k::count])) for k in range(min(count, MOST_FOLDS))]
     size, used = rows.effective_size / count, sum(map(len, folds))
 
     def scores(bandwidths: Sequence[np.ndarray]) -> np.ndarray:
@@ -113,23 +114,22 @@ def _covering_factor(problem: Problem, summary: Summary, bandwidth: np.ndarray, 
     under the ``first`` one even the loneliest rows have more company than a thin tail would give. A row then leaves
     with several times that excess and its own repeats, unless the window is as wide as Scott's.
     """
-    sample, xp, to_host = problem.sample, problem.sample.xp, problem.sample.backend.to_host
-    order, rule, n = seeded_order(sample.plain), scott(problem, summary), sample.effective_size
+    plan, sample, xp, to_host = problem.plan, problem.rows.share, problem.plan.xp, problem.plan.backend.to_host
+    order, rule, n = seeded_order(sample), scott(problem, summary), sample.effective_size
     weights = xp.ones(len(order)) * sample.points.amounts(0, order) / sample.total_weight
     picked = xp.searchsorted(xp.cumsum(weights), xp.asarray((np.arange(PROBE) + 0.5) / PROBE))
     distinct, copies = xp.unique(order[picked], return_inverse=True)
     rows, others = Queries(sample.points.coordinates[distinct], distinct), 1 - to_host(weights[picked])
-    offsets = np.random.default_rng(SEED).standard_normal((PROBE, problem.columns))[:, column_ranks(sample.plain)]
+    offsets = np.random.default_rng(SEED).standard_normal((PROBE, problem.columns))[:, column_ranks(sample)]
 
     def counts(queries: Queries, h: np.ndarray) -> Array:
-        return xp.exp(sample.sums(queries, problem.window(h), PROBE_RTOL).log_total(xp)) * (n / sample.total_weight)
+        return xp.exp(plan.sums(queries, problem.window(h), PROBE_RTOL).log_total(xp)) * (n / sample.total_weight)
 
     def level_and_left_out(h: np.ndarray) -> tuple[float, np.ndarray]:
         draws = rows.coordinates[copies] + xp.asarray(offsets @ np.linalg.inv(whitening(h)))
-        if (domain := getattr(sample, "domain", None)) is not None:
-            for k in domain.columns:
-                draws[:, k] = domain.fold(xp, draws[:, k], k)
-        level = np.quantile(to_host(counts(Queries(draws), h)), 1 - MASS) * (1 - 2 * PROBE_RTOL)
+        level = np.quantile(to_host(counts(Queries(plan.geometry.folded(xp, draws)), h)), 1 - MASS) * (
+            1 - 2 * PROBE_RTOL
+        )
         return level, to_host(counts(rows, h)[copies])
 
     found, company = {1.0: level_and_left_out(bandwidth)}, summary.exact_repeats.min() - 1

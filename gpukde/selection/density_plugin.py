@@ -16,6 +16,7 @@ from gpukde.bandwidth import Window, column_widths, log_determinant, scale_bandw
 from gpukde.kernels import GAUSSIAN
 from gpukde.selection.problem import Problem
 from gpukde.selection.space import Space, capped
+from gpukde.sums.own_rows import pair_total
 
 NARROWEST = 1e-4
 MOST_ITERATED_COLUMNS = 3
@@ -30,15 +31,15 @@ class Curvature:
     """Estimates in coordinates where ``unit``, a bandwidth as wide as the data, is round and of size one."""
 
     def __init__(self, problem: Problem, unit: np.ndarray, repeats: float) -> None:
-        self.sample, self.unit, self.d = problem.sample, unit, len(unit)
-        self.n = max(problem.sample.effective_size / repeats, 2.0)
+        self.plan, self.unit, self.d = problem.plan, unit, len(unit)
+        self.n = max(problem.rows.effective_size / repeats, 2.0)
         self.rtol = min(problem.search_rtol(SHALLOW), 1e-10 if self.d == 1 else 1.0)
         self.spacing = 0.05 if self.d == 1 else 1 / (self.d + 2)
 
     def total(self, bandwidth: np.ndarray) -> float:
         """Return the mean over the pairs of the window, whose height is one."""
-        totals = self.sample.pair_totals(Window(GAUSSIAN, bandwidth), self.rtol)
-        return totals[0] / self.sample.total_weight**2 * self.n / (self.n - 1)
+        total = pair_total(self.plan, Window(GAUSSIAN, bandwidth), self.rtol)
+        return total / self.plan.rows.total_weight**2 * self.n / (self.n - 1)
 
     def log_roughness(self, order: int, pilot: float) -> float:
         """Return ``log((2π)^(d/2) θ_order)``. Each row's pair with itself counts, and offsets the pilot's bias."""

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from gpukde.bandwidth import Window, column_widths, resized
 from gpukde.kernels import GAUSSIAN, Kernel, equivalent_width
-from gpukde.sums import Sample, Summable
+from gpukde.rows import Rows, Sample
+from gpukde.sums import Plan
 
 FORMS = ("scalar", "diagonal", "full")
 
@@ -25,11 +27,11 @@ class SelectionWarning(UserWarning):
 class Problem:
     """The data, the window's kernel and norm, the form of bandwidth to choose, and the columns' names, if any.
 
-    ``distance_range`` is the least, the typical and the greatest distance between rows. A sample has one where its
+    ``distance_range`` is the least, the typical and the greatest distance between rows. There is one where the
     metric leaves the coordinates no meaning.
     """
 
-    sample: Summable
+    plan: Plan
     kernel: Kernel
     p: float
     form: str
@@ -37,18 +39,23 @@ class Problem:
     names: Sequence[str] | None
     distance_range: tuple[float, float, float] | None = None
 
-    def __post_init__(self) -> None:
-        if self.distance_range is None and len(self.sample) > 1:
-            object.__setattr__(self, "distance_range", getattr(self.sample, "distance_range", None))
+    @staticmethod
+    def of(plan: Plan, kernel: Kernel, form: str, rtol: float, names: Sequence[str] | None) -> "Problem":
+        by_norm = plan.geometry.kind == "norm" or len(plan) < 2
+        if not (by_norm or (distances := plan.searcher.distance_range())):
+            raise ValueError(
+                f"No bandwidth can be chosen: under this metric the {len(plan)} sample(s) in X are all alike. "
+                "Give a bandwidth, or use another metric."
+            )
+        return Problem(plan, kernel, plan.geometry.p, form, rtol, names, None if by_norm else distances)
+
+    @property
+    def rows(self) -> Rows:
+        return self.plan.unwrapped
 
     @property
     def columns(self) -> int:
-        return len(self.sample.points.low)
-
-    @property
-    def streamed(self) -> bool:
-        """Whether the plain sample is only a share of the rows."""
-        return len(self.sample.plain) < len(self.sample)
+        return len(self.plan.rows.low)
 
     @property
     def measured(self) -> bool:
@@ -60,12 +67,12 @@ class Problem:
 
     @property
     def rate(self) -> float:
-        return self.sample.effective_size ** (-1 / (self.dimension + 4))
+        return self.rows.effective_size ** (-1 / (self.dimension + 4))
 
     @property
     def widest(self) -> np.ndarray:
         """The greatest useful bandwidth for each column, such as a period sets."""
-        return np.broadcast_to(getattr(self.sample, "widest", np.inf), self.columns) * self.kernel_width
+        return np.broadcast_to(self.plan.geometry.widest, self.columns) * self.kernel_width
 
     @property
     def kernel_width(self) -> float:
@@ -81,7 +88,7 @@ class Problem:
 
     def on(self, rows: Sample) -> "Problem":
         """Return the same problem on other rows."""
-        return self if rows is self.sample.plain and not self.streamed else replace(self, sample=self.sample.like(rows))
+        return self if rows is self.rows else replace(self, plan=self.plan.over(rows))
 
     def with_gaussian(self) -> "Problem":
         return replace(self, kernel=GAUSSIAN, p=2.0)
@@ -98,7 +105,7 @@ class Loss(ABC):
     surprise = 0.0
 
     @abstractmethod
-    def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
+    def scores(self, plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
         """Return the mean leave-one-out loss for each window."""
 
     def tempered(self, rows: Sample) -> tuple["Loss", Sample]:
@@ -126,7 +133,7 @@ class Selection:
     fallback : why the criterion's optimum was not taken, or None.
     """
 
-    bandwidth: np.ndarray
+    bandwidth: Any
     method: str
     candidates: np.ndarray
     scores: np.ndarray

@@ -25,19 +25,19 @@ def regression_plugin(problem: Problem, summary: Summary, loss: SquaredError, fl
     With g the density of X, ``S = ∫ σ² g`` is the mean squared leave-one-out residual. By the heat equation,
     ``B = ∫ (g ∂r/∂p / p)²`` comes from how the fit r changes with a pilot bandwidth p, which must be wider than h.
     """
-    gaussian, sample = problem.with_gaussian(), problem.sample
-    n, d, rtol = sample.effective_size, problem.columns, problem.search_rtol()
+    gaussian, rows = problem.with_gaussian(), problem.rows
+    n, d, rtol = rows.effective_size, problem.columns, problem.search_rtol()
     unit = shaped(problem, summary.inner.deviations, summary.inner)
     widths = column_widths(unit)
     highest = min(WIDEST_DEVIATIONS, (gaussian.widest / widths).max())
-    lowest = (np.maximum(APART * summary.spacings, floors) / widths)[varies(sample)].min()
+    lowest = (np.maximum(APART * summary.spacings, floors) / widths)[varies(rows)].min()
     line = Space("scalar", np.full(1, normal_factor(n, d)), np.full(1, lowest), np.full(1, highest), np.inf)
 
     def noise(sizes: list[float]) -> np.ndarray:
-        return loss.scores(sample, [gaussian.window(scale_bandwidth(unit, size)) for size in sizes], rtol)
+        return loss.scores(problem.plan, [gaussian.window(scale_bandwidth(unit, size)) for size in sizes], rtol)
 
     with progress(8) as advance:
-        search = Search("cv", lambda tried: noise([h[0] for h in tried]), line, len(sample))
+        search = Search("cv", lambda tried: noise([h[0] for h in tried]), line, len(rows))
         size = float(line.bandwidth(search.scan()[0])[0])
         for _ in range(MOST_ITERATIONS):
             advance()
@@ -52,11 +52,11 @@ def regression_plugin(problem: Problem, summary: Summary, loss: SquaredError, fl
 
 def _log_bias(problem: Problem, loss: SquaredError, unit: np.ndarray, pilot: float, rtol: float) -> float:
     """Return ``log B`` in coordinates where the bandwidth ``unit`` has size one."""
-    sample, rows, xp = problem.sample, problem.sample.plain, problem.sample.xp
+    plan, rows, xp = problem.plan, problem.plan.rows.share, problem.plan.xp
     windows = [problem.window(scale_bandwidth(unit, pilot * (1 + side * PILOT_SPACING))) for side in (-1, 1)]
-    (narrow_sums, narrow), (wide_sums, wide) = (loss.fitted(sample, rows.own_queries(False), w, rtol) for w in windows)
+    (narrow_sums, narrow), (wide_sums, wide) = (loss.fitted(plan, rows.as_queries(False), w, rtol) for w in windows)
     changes = sum((float(scale) * (wide[c] - narrow[c])) ** 2 for c, scale in enumerate(loss.scales)) / len(loss.scales)
-    heights = xp.exp((narrow_sums.log_total(xp) + wide_sums.log_total(xp)) / 2) / sample.total_weight
+    heights = xp.exp((narrow_sums.log_total(xp) + wide_sums.log_total(xp)) / 2) / plan.rows.total_weight
     mean = float((heights * changes * rows.points.amounts(0)).sum()) / rows.total_weight
     volume = problem.window(np.full(len(unit), pilot)).log_volume
     return math.log(mean) - volume - 2 * math.log(2 * PILOT_SPACING * pilot**2) if mean > 0 else -math.inf

@@ -26,7 +26,7 @@ def normal_factor(n: float, d: int) -> float:
 
 def normal_reference(problem: Problem, summary: Summary) -> np.ndarray:
     """Return ``(4 / ((d + 2) n))^(1/(d+4)) sd``, the best bandwidth for normal data (Silverman 1986, section 4.3)."""
-    factor = normal_factor(problem.sample.effective_size, problem.columns)
+    factor = normal_factor(problem.rows.effective_size, problem.columns)
     return scale_bandwidth(shaped(problem, summary.deviations, summary), factor)
 
 

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
+from gpukde.rows import Sample
 from gpukde.selection.problem import Problem
 from gpukde.selection.summary import Summary, varies
-from gpukde.sums import Array, Sample
+from gpukde.sums import Array
 
 SEED = 0
 # The time that "auto" aims at. It is reckoned from the backend's fixed costs and never from a clock, so that the
@@ -24,8 +25,8 @@ def affordable_summary(summary: Summary) -> Summary:
 
 def affordable_rows(problem: Problem, evaluations: float) -> int:
     """Return the number of rows on which so many leave-one-out sums of a Euclidean Gaussian fit in the time."""
-    sample, d = problem.sample.plain, problem.columns
-    costs, seconds = sample.backend.costs, SECONDS / evaluations / problem.sample.slowdown
+    sample, d = problem.rows.share, problem.columns
+    costs, seconds = sample.backend.costs, SECONDS / evaluations / problem.plan.geometry.slowdown
     fields = 1 if sample.points.values is None else 1 + len(sample.points.values)
     rows = math.sqrt(seconds / (costs.pair * (0.8 + 0.2 * fields) + d * costs.pair_axis))
     if d < 3 and not problem.measured:
@@ -70,8 +71,7 @@ def subsample(sample: Sample, size: int) -> Sample:
         part = sample.take(rows := xp.unique(xp.concatenate([rows, rare.reshape(1)])))
     if weights is None:
         return part
-    points, raised = part.points, xp.maximum(part.points.weights, threshold) / max(threshold, 1.0)
-    return Sample(sample.backend, points.coordinates, raised, points.values, (points.low, points.high))
+    return part.weighted(xp.maximum(part.weights, threshold) / max(threshold, 1.0), part.values)
 
 
 def shrinkage(part: float, whole: float, dimension: float) -> float:

@@ -77,7 +77,7 @@ class Space:
 
 def pooled_steps(problem: Problem, steps: np.ndarray, pick: Callable[[np.ndarray], float] = np.max) -> np.ndarray:
     """Return the columns' rounding steps, or for a round kernel one of them in every column."""
-    return np.full(len(steps), pick(steps[varies(problem.sample)])) if problem.form == "scalar" else steps
+    return np.full(len(steps), pick(steps[varies(problem.rows)])) if problem.form == "scalar" else steps
 
 
 def capped(problem: Problem, bandwidth: np.ndarray, floors: Widths = 0.0) -> np.ndarray:

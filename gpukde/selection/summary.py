@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukde.backends import get_backend
-from gpukde.backends.values import Points, count_true
+from gpukde.backends.values import count_true
 from gpukde.names import describe_columns
+from gpukde.rows import Rows, Sample
 from gpukde.selection.problem import Problem
 from gpukde.selection.ties import ROUNDING, Ties, read_ties, repeats_per_row
-from gpukde.sums import Array, Sample, Summable
+from gpukde.sums import Array
 
 NORMAL_IQR = 1.349
 STRAY_SHARE = 1e-3
@@ -53,13 +54,13 @@ class Summary:
     Moments are of all the rows. What needs sorting is of ``sample``, which for streamed data is a share of them.
     """
 
-    def __init__(self, rows: Summable) -> None:
-        self.rows, self.sample = rows, rows.plain
-        self.xp, self.points, self.d = rows.xp, self.sample.points, len(rows.points.low)
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.sample = rows, rows.share
+        self.xp, self.points, self.d = rows.xp, self.sample.points, len(rows.low)
 
     @functools.cached_property
     def columns(self) -> list[Column]:
-        return [read_column(self._near.plain, k) for k in range(self.d)]
+        return [read_column(self._near.share, k) for k in range(self.d)]
 
     @property
     def steps(self) -> np.ndarray:
@@ -78,18 +79,18 @@ class Summary:
     def deviations(self) -> np.ndarray:
         """The standard deviations, with ``ddof=1`` at equal weights."""
         centred, freedom = self._centring, max(1 - 1 / self._near.effective_size, 1e-16)
-        squares = self._near.row_means(lambda xp, rows: [x * x for x in centred(rows)])
+        squares = self._near.means(lambda xp, rows: [x * x for x in centred(rows)])
         return self._ranges * np.sqrt(squares / freedom)
 
     @functools.cached_property
     def correlation(self) -> np.ndarray:
         centred = self._centring
-        if len(self.sample) < len(self.rows) and self.d <= MOST_STREAMED_CORRELATIONS:
-            products = self.rows.row_means(lambda xp, rows: [x * y for x, y in product(centred(rows), repeat=2)])
+        if not self.rows.resident and self.d <= MOST_STREAMED_CORRELATIONS:
+            products = self.rows.means(lambda xp, rows: [x * y for x, y in product(centred(rows), repeat=2)])
             products = products.reshape(self.d, self.d)
         else:
-            near = self._near.plain
-            table = near.xp.stack(centred(near.points))
+            near = self._near.share
+            table = near.xp.stack(centred(near))
             products = near.backend.to_host((table * near.points.amounts(0)) @ table.T)
         sizes = np.sqrt(np.maximum(products.diagonal(), 1e-300))
         correlation = (products + products.T) / 2 / sizes / sizes[:, None]
@@ -106,7 +107,7 @@ class Summary:
     def repeats(self, widths: float | np.ndarray = np.inf) -> np.ndarray:
         """Return `repeats_per_row` within these widths. A column that is rounded more coarsely shows none."""
         widest = self.line_widths
-        return np.where(self.steps < widest, repeats_per_row(self._near.plain, np.minimum(widths, widest)), 1.0)
+        return np.where(self.steps < widest, repeats_per_row(self._near.share, np.minimum(widths, widest)), 1.0)
 
     @functools.cached_property
     def exact_repeats(self) -> np.ndarray:
@@ -128,44 +129,43 @@ class Summary:
         return Summary(inner) if (varies(inner) == varies(self.sample)).all() else self
 
     @functools.cached_property
-    def _near(self) -> Summable:
+    def _near(self) -> Rows:
         """The rows, on the host if they are few enough. On a GPU their operations would be all overhead."""
         points, to_host = self.points, self.sample.backend.to_host
-        if self.xp is np or len(self.sample) < len(self.rows) or points.coordinates.size > MOST_HOST_NUMBERS:
+        if self.xp is np or not self.rows.resident or points.coordinates.size > MOST_HOST_NUMBERS:
             return self.rows
         weights = None if points.weights is None else to_host(points.weights)
-        return Sample(get_backend("numpy"), to_host(points.coordinates), weights, None, (points.low, points.high))
+        return Sample(get_backend("numpy"), to_host(points.coordinates), weights, extent=(points.low, points.high))
 
     @property
     def _ranges(self) -> np.ndarray:
         return np.where(self.points.high > self.points.low, self.points.high - self.points.low, 1.0)
 
     @functools.cached_property
-    def _centring(self) -> Callable[[Points], list[Array]]:
+    def _centring(self) -> Callable[[Sample], list[Array]]:
         """The function that gives columns less their means, in units of their ranges, so that no square overflows."""
         ranges = self._ranges.tolist()
 
-        def about(centres: list[float]) -> Callable[[Points], list[Array]]:
+        def about(centres: list[float]) -> Callable[[Sample], list[Array]]:
             return lambda rows: [(rows.coordinates[:, k] - centres[k]) / ranges[k] for k in range(len(ranges))]
 
         near = self.sample.backend.to_host(self.points.coordinates[len(self.sample) // 2])
         shifted = about(near.tolist())
-        return about((near + self._ranges * self._near.row_means(lambda xp, rows: shifted(rows))).tolist())
+        return about((near + self._ranges * self._near.means(lambda xp, rows: shifted(rows))).tolist())
 
 
-def varies(sample: Summable) -> np.ndarray:
-    low, high = sample.points.low, sample.points.high
-    return high - low > ROUNDING * abs(low)
+def varies(rows: Rows) -> np.ndarray:
+    return rows.high - rows.low > ROUNDING * abs(rows.low)
 
 
 def summarise(problem: Problem) -> Summary:
     """Return the problem's summary, or say why no bandwidth exists."""
-    if len(problem.sample) < 2:
+    if len(problem.rows) < 2:
         raise ValueError("No bandwidth can be chosen from 1 sample. Give more rows, or give bandwidth as a number.")
-    summary = Summary(problem.sample)
+    summary = Summary(problem.rows)
     if problem.measured:
         return summary
-    varying = varies(problem.sample)
+    varying = varies(problem.rows)
     if not (varying.any() if problem.form == "scalar" else varying.all()):
         verb, pronoun = ("is", "it") if (~varying).sum() == 1 else ("are", "them")
         raise ValueError(

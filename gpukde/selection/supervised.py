@@ -12,6 +12,7 @@ from gpukde.bandwidth import Window, column_widths, scale_bandwidth
 from gpukde.kernels import GAUSSIAN
 from gpukde.names import describe_columns
 from gpukde.progress import progress
+from gpukde.rows import Sample
 from gpukde.selection.criteria import SquaredError
 from gpukde.selection.problem import USUAL_RTOL, Loss, Problem, Selection, SelectionWarning
 from gpukde.selection.regression_plugin import regression_plugin
@@ -20,7 +21,6 @@ from gpukde.selection.share import affordable_rows, affordable_summary, shrinkag
 from gpukde.selection.space import Space, capped, parameter_count, pooled_steps, search_space
 from gpukde.selection.summary import Summary, summarise
 from gpukde.selection.untied import merge_copies, merge_shared
-from gpukde.sums import Sample
 
 SELECTORS = ("auto", "cv", "plugin")
 # A column with so few values holds categories, not rounded numbers, so a named selector may go below its step.
@@ -41,7 +41,7 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
     with progress(1, "choosing a bandwidth"):
         if name == "auto":
             return _automatic(problem, summary, loss)
-        if not problem.streamed and (rows := merge_copies(summary.sample, loss.continuous)) is not summary.sample:
+        if problem.rows.resident and (rows := merge_copies(summary.sample, loss.continuous)) is not summary.sample:
             problem, summary = problem.on(rows), Summary(rows)
         steps = np.array([column.ties.step * (column.ties.levels > MOST_CATEGORIES) for column in summary.columns])
         steps = pooled_steps(problem, steps, np.min) if not problem.measured else 0 * steps
@@ -49,7 +49,7 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
             return regression_plugin(problem, summary, loss, steps)
         search_of = _searches(problem, summary, loss, steps, polish=True)
         search, best, share, _ = _explored(search_of, summary.sample, EXPLORED_ROWS, problem.measured)
-        if len(share) < len(problem.sample):
+        if len(share) < len(problem.rows):
             search = search_of(None)
             best = search.descend(search.best([best, *search.scan()[:1]]))
     selection = search.record(best)
@@ -80,10 +80,10 @@ def _searches(
         def scores(bandwidths: Sequence[np.ndarray]) -> np.ndarray:
             windows, found = [problem.window(h) for h in bandwidths], np.full(len(bandwidths), np.inf)
             if usable := [k for k, window in enumerate(windows) if _few_alone(problem, window)]:
-                found[usable] = loss.scores(problem.sample, [windows[k] for k in usable], problem.search_rtol())
+                found[usable] = loss.scores(problem.plan, [windows[k] for k in usable], problem.search_rtol())
             return found
 
-        return Search("cv", scores, space, problem.sample.effective_size, polish)
+        return Search("cv", scores, space, problem.rows.effective_size, polish)
 
     return search_of
 
@@ -92,9 +92,9 @@ def _few_alone(problem: Problem, window: Window) -> bool:
     """Return whether a window leaves few rows alone in it. One that leaves many would predict nothing."""
     if not window.profile.compact:
         return True
-    plain, xp = problem.sample.plain, problem.sample.xp
+    plain, xp = problem.rows.share, problem.rows.xp
     probe = plain.take(xp.asarray(probe_rows(len(plain), ALONE_PROBE))).points
-    totals = xp.exp(problem.sample.sums(Queries(probe.coordinates), window, USUAL_RTOL).log_total(xp))
+    totals = xp.exp(problem.plan.sums(Queries(probe.coordinates), window, USUAL_RTOL).log_total(xp))
     return count_true(xp, totals <= probe.amounts(0) * (1 + 10 * USUAL_RTOL)) <= max(MOST_ALONE * len(probe), 1)
 
 
@@ -133,11 +133,11 @@ def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
         wider = search.space.widened(point, step)
         point, step = (wider, 2 * step) if search.score(wider) <= allowed else (point, step / 4)
     selection = search.record(point)
-    if len(share) == len(problem.sample):
+    if len(share) == len(problem.rows):
         return selection
     # The variance grows with the columns that are not smoothed away, and only those narrow.
     active = column_widths(selection.bandwidth) < search.space.flat_widths
-    whole = problem.sample.effective_size if each is None else share.effective_size * each
+    whole = problem.rows.effective_size if each is None else share.effective_size * each
     factor = shrinkage(share.effective_size, whole, problem.dimension if problem.form == "scalar" else active.sum())
     return replace(selection.scaled(np.where(active, factor, 1.0), search.space.floors), subsample=len(share))
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukde.backends.values import count_true, probe_rows
-from gpukde.sums import Array, Sample
+from gpukde.rows import Sample
+from gpukde.sums import Array
 
 # Values that differ by this share of their size are one value, reached by different arithmetic.
 ROUNDING = 4 * np.finfo(float).eps

@@ -5,10 +5,11 @@ from statistics import geometric_mean
 
 import numpy as np
 
+from gpukde.rows import Sample
 from gpukde.selection.share import SEED, seeded_order
 from gpukde.selection.summary import Summary
 from gpukde.selection.ties import count_distinct, most_levels, repeat_keys
-from gpukde.sums import Array, Sample
+from gpukde.sums import Array
 
 MOSTLY = 0.9
 

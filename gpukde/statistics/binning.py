@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpukde.backends.values import Array
+from gpukde.rows import Sample
 from gpukde.selection.problem import SelectionWarning
 from gpukde.selection.summary import Summary
 from gpukde.selection.ties import count_distinct
 from gpukde.selection.untied import without_ties
-from gpukde.sums import Sample
-from gpukde.sums.ranks import count_up_to, ranked, share_between, value_at_share
+from gpukde.sums.cumulative.ranks import count_up_to, ranked, share_between, value_at_share
 
 MOST_BINS = 100_000
 """The most bins that a rule or a count gives. Edges may be any number."""

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gpukde.backends.values import Fields
 from gpukde.bandwidth import Window, whitening
-from gpukde.domain import Domain
+from gpukde.geometry.domain import Domain
 from gpukde.kernels import Table
+from gpukde.rows import Sample
 from gpukde.statistics.distribution import TIGHTEST_TOLERANCE, Distribution
-from gpukde.sums import Array, Sample, Summable
-from gpukde.sums.cells import normal_cell_masses
-from gpukde.sums.cumulative_line import line_cumulative
+from gpukde.sums import Array, Plan
+from gpukde.sums.cumulative.cells import normal_cell_masses
+from gpukde.sums.cumulative.line import line_cumulative
 
 # Up to these steps, in bandwidths, nodes add up to the mass: within 1e-3 for a Gaussian, and a percent or so otherwise.
 NORMAL_STEP, OTHER_STEP = 1.5, 0.35
@@ -28,16 +30,16 @@ def steps_per_cell(window: Window, axes: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def cell_means(
-    sample: Summable,
+    plan: Plan,
     window: Window,
-    domain: Domain | None,
     axes: Sequence[np.ndarray],
     rtol: float,
     at_nodes: Callable[[list[np.ndarray]], Array],
 ) -> Array:
     """Return the means over the cells, which meet midway between the nodes. ``at_nodes`` gives the density on axes."""
-    xp, edges = sample.xp, [_edges(axis) for axis in axes]
-    means = sample.total_of(functools.partial(_masses, window, domain, edges, rtol)) / sample.total_weight
+    xp, edges = plan.xp, [_edges(axis) for axis in axes]
+    masses = plan.rows.reduce(_added, _part_masses, window, plan.geometry.domain, edges, rtol)
+    means = masses[0] / plan.rows.total_weight
     volumes = functools.reduce(lambda volume, edge: volume[..., None] * xp.asarray(np.diff(edge)), edges, xp.ones(()))
     parts = steps_per_cell(window, axes)
     if not _is_exact(window) and volumes.size * parts.prod() <= MOST_SUBNODES:
@@ -68,6 +70,15 @@ def _is_exact(window: Window) -> bool:
     return window.bandwidth.ndim == 1 and (window.is_normal or len(window.bandwidth) == 1)
 
 
+def _added(first: Fields, second: Fields) -> Fields:
+    return Fields({0: first[0] + second[0]})
+
+
+def _part_masses(rows: Sample, window: Window, domain: Domain | None, edges: list[np.ndarray], rtol: float) -> Fields:
+    shape = [len(edge) - 1 for edge in edges]
+    return Fields({0: _masses(window, domain, edges, rtol, rows) if len(rows) else rows.xp.zeros(shape)})
+
+
 def _masses(window: Window, domain: Domain | None, edges: list[np.ndarray], rtol: float, rows: Sample) -> Array:
     """Return the weight that these rows put in each cell."""
     xp, tolerance = rows.xp, max(rtol / 1000, TIGHTEST_TOLERANCE)
@@ -79,9 +90,14 @@ def _masses(window: Window, domain: Domain | None, edges: list[np.ndarray], rtol
             else:
                 edges[k] = edges[k].clip(domain.low[k], domain.high[k])
         high = np.array([edge[-1] for edge in edges])
-        rows = Distribution(rows, window, domain).with_images(tolerance, high)
+        # A mirror turns a matrix, so draws are folded at the bounds.
+        imaged = domain if window.bandwidth.ndim == 1 else domain.only(periodic=True)
+        rows = Distribution(rows, window, imaged).with_images(tolerance, high)
     if not _is_exact(window):
-        return _drawn_masses(Distribution(rows, window, None), edges)
+        return _drawn_masses(
+            Distribution(rows, window, domain.only(periodic=False) if domain and window.bandwidth.ndim == 2 else None),
+            edges,
+        )
     if len(edges) > 1:
         return normal_cell_masses(rows, edges, window.bandwidth, tolerance)
     assert not isinstance(window.profile, Table)

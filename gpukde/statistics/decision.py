@@ -81,7 +81,7 @@ def bayes_decision(xp: Any, probabilities: Array, loss: np.ndarray | None) -> Ar
     return (risks <= risks.min(axis=0) * (1 + TIED_RISK)).argmax(axis=0).reshape(probabilities.shape[1:])
 
 
-def export_labels(classes: np.ndarray, codes: Array, backend: Backend, library: Library) -> Any:
+def export_labels(classes: np.ndarray, library: Library, backend: Backend, codes: Array) -> Any:
     """Return the labels with these class numbers: numbers as the library's array, others as a NumPy array."""
     if classes.dtype.kind in "biuf":
         return library.export(backend, backend.xp.asarray(classes)[codes])

@@ -9,14 +9,16 @@ import numpy as np
 from scipy.special import betaincinv, gammaincinv, ndtri
 
 from gpukde.bandwidth import Window, whitening
-from gpukde.domain import Domain
+from gpukde.geometry.domain import Domain
+from gpukde.geometry.images import Mirrors
+from gpukde.geometry.refusals import refuse
 from gpukde.kernels import Power, Table
-from gpukde.sums import Array, Sample
-from gpukde.sums.cumulative import normal_cumulative
-from gpukde.sums.cumulative_line import gaussian_reach, line_cumulative
-from gpukde.sums.cumulative_pairs import block_numbers
-from gpukde.sums.folded.images import Mirrors
-from gpukde.sums.ranks import search_sorted
+from gpukde.rows import Sample
+from gpukde.sums import Array
+from gpukde.sums.cumulative.lattice import normal_cumulative
+from gpukde.sums.cumulative.line import gaussian_reach, line_cumulative
+from gpukde.sums.cumulative.pairs import block_numbers
+from gpukde.sums.cumulative.ranks import search_sorted
 
 TIGHTEST_TOLERANCE = 1e-13
 BRACKETS = 1024
@@ -32,10 +34,12 @@ class Distribution(NamedTuple):
     def cdf(self, queries: Array, rtol: float) -> Array:
         """Return the mass at or below each of the (m, d) queries in every column, within ``rtol``."""
         window = self.window
-        if len(window.bandwidth) > 1 and not (window.is_normal and window.bandwidth.ndim == 1):
-            raise ValueError(
-                "cdf in several columns needs kernel='gaussian', metric='euclidean' and a bandwidth for each column, "
-                "not a matrix. For others, count draws from sample()."
+        if len(window.bandwidth) > 1:
+            refuse(
+                "joint cdf",
+                window.profile.compact and "compact",
+                window.p != 2 and "other norm",
+                window.bandwidth.ndim == 2 and "matrix",
             )
         return self._cdf(rtol)(queries) if len(queries) else self.sample.xp.empty(0)
 
@@ -45,7 +49,7 @@ class Distribution(NamedTuple):
         cdf = self._cdf(TIGHTEST_TOLERANCE)
         margin = h * self._reach(TIGHTEST_TOLERANCE)
         first, last = self._support(margin)
-        rows = np.sort(self.sample.cloud.probe[:, 0])[:: -(-len(self.sample.cloud.probe) // BRACKETS)]
+        rows = np.sort(self.sample.sketch.probe[:, 0])[:: -(-len(self.sample.sketch.probe) // BRACKETS)]
         tails = points.low[0] - margin, points.high[0] + margin
         marks = xp.asarray(np.unique(np.clip([first, last, *rows, *tails], first, last)))
         # Rounding must not carry a quantile across a gap in the data, where the cdf is flat.
@@ -173,8 +177,8 @@ class Distribution(NamedTuple):
             return sample
         reach, high = self._reach(tolerance), domain.high if high is None else high
         further = (np.where(domain.periodic, high, 0) - np.where(domain.periodic, domain.high, 0)).clip(0)
-        mirrors = Mirrors(xp, domain, self.window, domain.low, high, reach + further / self.window.bandwidth)
-        images = list(mirrors.of(points.coordinates, xp.full(len(points), reach**2)))
+        mirrors = Mirrors(domain, self.window, domain.low, high, reach + further / self.window.box)
+        images = list(mirrors.of(xp, points.coordinates, xp.full(len(points), reach**2)))
         coordinates = xp.concatenate([points.coordinates, *(part.coordinates for part in images)])
         if points.weights is None:
             return Sample(sample.backend, coordinates)

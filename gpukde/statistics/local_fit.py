@@ -16,13 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backends.values import Points, value_terms
+from gpukde.backends.values import value_terms
 from gpukde.bandwidth import Window, whitening
 from gpukde.kernels import Table
+from gpukde.rows import Sample
 from gpukde.selection.criteria import SquaredError
-from gpukde.statistics.places import AtPoints, Places
-from gpukde.sums import TOTAL, Array, Queries, Sample, Summable, Sums, Term
-from gpukde.sums.adaptive import with_radii
+from gpukde.sums import TOTAL, Array, Plan, Queries, Request, Sums, Targets, Term
 
 RIDGE = 1e-10
 REACH = 3.0
@@ -37,7 +36,7 @@ DOUBLE_RTOL = 1e-12
 CENTRED_RTOL = 1e-16
 CROWDED_ROWS = 50
 
-Squares = Sequence[tuple[float, Summable]]
+Squares = Sequence[tuple[float, Plan]]
 """Rows with squared weights. Those span more than float64 does, so they come in parts, each with its unit's log."""
 
 
@@ -45,7 +44,7 @@ Squares = Sequence[tuple[float, Summable]]
 class LocalFit(ABC):
     """The fit to each of the sample's ``columns`` value columns. Results are NaN where a window is empty."""
 
-    sample: Summable
+    plan: Plan
     window: Window
     rtol: float
     columns: int
@@ -55,27 +54,31 @@ class LocalFit(ABC):
     def terms(self) -> tuple[Term, ...]: ...
 
     @abstractmethod
-    def estimates(self, places: Places, sums: Sums | None = None) -> Array:
-        """Return the (C, m) estimates. ``sums`` holds `terms` at the places, if they are known."""
+    def request(self, slopes: bool = False) -> Request:
+        """Return the first sums that `estimates` or `slopes` asks for."""
 
     @abstractmethod
-    def with_errors(self, places: Places, noise: Sequence[Squares]) -> Array:
+    def estimates(self, targets: Targets, sums: Sums | None = None) -> Array:
+        """Return the (C, m) estimates. ``sums`` holds `terms` at the targets, if they are known."""
+
+    @abstractmethod
+    def with_errors(self, targets: Targets, noise: Sequence[Squares]) -> Array:
         """Return the C estimates, then for each noise ``(Σ ℓ_i² s_i²)^½``. ``noise[c]`` has weights ``w_i² s_i²``."""
 
     @abstractmethod
-    def slopes(self, places: Places) -> Array:
+    def slopes(self, targets: Targets, sums: Sums | None = None) -> Array:
         """Return the (C, d, m) slopes along the window's own axes, per bandwidth."""
 
-    def _noise_sums(self, places: Places, noise: Squares, rtol: float, terms: Sequence[Term]) -> Sums:
+    def _noise_sums(self, targets: Targets, noise: Squares, rtol: float, terms: Sequence[Term]) -> Sums:
         assert not isinstance(self.window.profile, Table)
-        xp, window, parts = self.sample.xp, self.window.with_part(self.window.profile.squared()), []
+        window, parts = self.window.with_part(self.window.profile.squared()), []
         for log_unit, rows in noise:
-            sums = places.sums(rows, window, rtol, terms)
+            sums = rows.sums(targets, window, rtol, terms)
             parts.append(Sums(sums.log_scale + log_unit, sums.scaled))
-        return functools.reduce(lambda first, second: first.plus(second, xp), parts)
+        return functools.reduce(Sums.plus, parts)
 
     def _plain_error(self, sums: Sums, squares: Sums) -> Array:
-        xp = self.sample.xp
+        xp = self.plan.xp
         # It is at most the largest noise, however the logarithms were rounded far from the data.
         with np.errstate(invalid="ignore"):
             return xp.exp(xp.minimum(0.5 * squares.log_total(xp) - sums.log_total(xp), 0.0))
@@ -88,18 +91,23 @@ class LocalMean(LocalFit):
     def terms(self) -> tuple[Term, ...]:
         return value_terms(self.columns)
 
-    def estimates(self, places: Places, sums: Sums | None = None) -> Array:
-        return (sums or places.sums(self.sample, self.window, self.rtol, self.terms)).means()
+    def request(self, slopes: bool = False) -> Request:
+        changes = (
+            Term(c, slope=k) for c in range(self.columns + 1) for k in range(len(self.window.bandwidth) * slopes)
+        )
+        return Request(self.window, (*self.terms, *changes), self.rtol)
 
-    def with_errors(self, places: Places, noise: Sequence[Squares]) -> Array:
-        sums = places.sums(self.sample, self.window, self.rtol, self.terms)
-        errors = [self._plain_error(sums, self._noise_sums(places, part, self.rtol, TOTAL)) for part in noise]
-        return self.sample.xp.stack([*sums.means(), *errors])
+    def estimates(self, targets: Targets, sums: Sums | None = None) -> Array:
+        return (sums or self.plan.sums(targets, self.window, self.rtol, self.terms)).means()
 
-    def slopes(self, places: Places) -> Array:
+    def with_errors(self, targets: Targets, noise: Sequence[Squares]) -> Array:
+        sums = self.plan.sums(targets, self.window, self.rtol, self.terms)
+        errors = [self._plain_error(sums, self._noise_sums(targets, part, self.rtol, TOTAL)) for part in noise]
+        return self.plan.xp.stack([*sums.means(), *errors])
+
+    def slopes(self, targets: Targets, sums: Sums | None = None) -> Array:
         d, count = len(self.window.bandwidth), self.columns
-        terms = (*self.terms, *(Term(c, slope=k) for c in range(count + 1) for k in range(d)))
-        means = places.sums(self.sample, self.window, self.rtol, terms).means()
+        means = (sums or self.plan.sums(targets, self.window, self.rtol, self.request(slopes=True).terms)).means()
         changes = means[count:].reshape(count + 1, d, means.shape[1])
         return changes[1:] - means[:count, None] * changes[0]
 
@@ -112,9 +120,9 @@ class _Planes:
     """
 
     def __init__(self, fit: LocalFit, sums: Sums, query: Array | None) -> None:
-        xp, d, columns = fit.sample.xp, len(fit.window.bandwidth), fit.columns
+        xp, d, columns = fit.plan.xp, len(fit.window.bandwidth), fit.columns
         self.sums, means = sums, sums.means()
-        self.rows = xp.exp(sums.log_total(xp)) * (len(fit.sample) / fit.sample.total_weight)
+        self.rows = xp.exp(sums.log_total(xp)) * (len(fit.plan) / fit.plan.rows.total_weight)
         responses, self.centre, rest = means[:columns], means[columns : columns + d], means[columns + d :]
         away = -self.centre if query is None else query - self.centre
         system = xp.empty((d, d + 1 + columns, means.shape[1]))
@@ -140,8 +148,8 @@ class _Planes:
         self.magnification = self.leverage * self.steepness + _greatest(xp.abs(step) / size) * self.unsteadiness
 
 
-Statistic = Callable[[_Planes, Places, float], tuple[Array, Array]]
-"""From planes, their places and the tolerance of their sums, to (R, m) results and how they magnify its errors."""
+Statistic = Callable[[_Planes, Targets, float], tuple[Array, Array]]
+"""From planes, their targets and the tolerance of their sums, to (R, m) results and how they magnify its errors."""
 
 
 class LocalPlane(LocalFit):
@@ -151,29 +159,32 @@ class LocalPlane(LocalFit):
     def terms(self) -> tuple[Term, ...]:
         return _plane_terms(len(self.window.bandwidth), self.columns)
 
-    def estimates(self, places: Places, sums: Sums | None = None) -> Array:
-        return self._settled(places, lambda planes, *_: (planes.estimates, planes.magnification), sums)
+    def request(self, slopes: bool = False) -> Request:
+        return Request(self.window, self.terms, min(self.rtol, LOOSEST_RTOL))
 
-    def slopes(self, places: Places) -> Array:
+    def estimates(self, targets: Targets, sums: Sums | None = None) -> Array:
+        return self._settled(targets, lambda planes, *_: (planes.estimates, planes.magnification), sums)
+
+    def slopes(self, targets: Targets, sums: Sums | None = None) -> Array:
         d = len(self.window.bandwidth)
 
         def statistic(planes: _Planes, *_: Any) -> tuple[Array, Array]:
             flat = planes.slopes.reshape(d * self.columns, len(planes.spread))
             return flat, planes.looseness * planes.steepness / d
 
-        slopes = self._settled(places, statistic)
+        slopes = self._settled(targets, statistic, sums)
         return slopes.reshape(d, self.columns, slopes.shape[1]).transpose(1, 0, 2)
 
-    def with_errors(self, places: Places, noise: Sequence[Squares]) -> Array:
-        xp, d = self.sample.xp, len(self.window.bandwidth)
+    def with_errors(self, targets: Targets, noise: Sequence[Squares]) -> Array:
+        xp, d = self.plan.xp, len(self.window.bandwidth)
         assert not isinstance(self.window.profile, Table)
         width = self.window.profile.squared().width
 
-        def statistic(planes: _Planes, places: Places, rtol: float) -> tuple[Array, Array]:
+        def statistic(planes: _Planes, targets: Targets, rtol: float) -> tuple[Array, Array]:
             errors, magnification = [], planes.magnification + planes.unsteadiness
             height, lever = 1 - _dot(planes.lever, planes.centre), planes.lever * width
             for part in noise:
-                squares = self._noise_sums(places, part, rtol, (Term(), *_moments(d)))
+                squares = self._noise_sums(targets, part, rtol, (Term(), *_moments(d)))
                 means = xp.nan_to_num(squares.means())
                 addends = [height * height, 2 * height * _dot(lever, means[:d])]
                 for moment, (j, k) in zip(means[d:], _pairs(d), strict=True):
@@ -185,24 +196,22 @@ class LocalPlane(LocalFit):
             return xp.stack([*planes.estimates, *errors]), magnification
 
         # A mean is only as good as the sums that gave it, and a squared lever needs it found once more.
-        return self._settled(places, statistic, centrings=2)
+        return self._settled(targets, statistic, centrings=2)
 
-    def _settled(self, places: Places, statistic: Statistic, sums: Sums | None = None, centrings: int = 1) -> Array:
+    def _settled(self, targets: Targets, statistic: Statistic, sums: Sums | None = None, centrings: int = 1) -> Array:
         """Return the statistic, redone wherever it magnifies the sums' errors.
 
         Crowded windows first try the fast paths in float64. What is left takes its moments about the local mean.
         """
-        xp, rtol = self.sample.xp, min(self.rtol, LOOSEST_RTOL)
-        if sums is None or rtol < self.rtol:
-            sums = places.sums(self.sample, self.window, rtol, self.terms)
-        results, doubtful, planes = self._attempt(places, statistic, rtol, sums)
+        xp, rtol = self.plan.xp, min(self.rtol, LOOSEST_RTOL)
+        results, doubtful, planes = self._attempt(targets, statistic, rtol, sums)
         if not len(index := xp.flatnonzero(doubtful)):
             return results
-        _, queries = with_radii(self.sample, places.take(xp, index), self.window)
+        [queries] = self.plan.with_radii(targets.subset(index), [self.window])
         centre, left = planes.centre[:, index], xp.ones(len(index), dtype=bool)
         crowded = xp.flatnonzero(planes.rows[index] > CROWDED_ROWS)
         if rtol > 10 * DOUBLE_RTOL and queries.radii is None and len(crowded) > 16:
-            again = AtPoints(AtPoints(queries).take(xp, crowded))
+            again = queries.subset(crowded)
             results[:, index[crowded]], left[crowded], _ = self._attempt(again, statistic, DOUBLE_RTOL)
         matrix = whitening(self.window.bandwidth)
         queries = replace(queries, origins=queries.coordinates)
@@ -214,18 +223,18 @@ class LocalPlane(LocalFit):
             origins = queries.origins + (centre[:, kept] * radii).T @ xp.asarray(np.linalg.inv(matrix))
             queries = replace(queries, origins=xp.ascontiguousarray(origins))
             query = ((queries.coordinates - origins) @ xp.asarray(matrix)).T / radii
-            results[:, index], _, planes = self._attempt(AtPoints(queries), statistic, CENTRED_RTOL, query=query)
+            results[:, index], _, planes = self._attempt(queries, statistic, CENTRED_RTOL, query=query)
             centre, left = planes.centre, (planes.spread - 1) * planes.leverage > 100
         return results
 
     def _attempt(
-        self, places: Places, statistic: Statistic, rtol: float, sums: Sums | None = None, query: Array | None = None
+        self, targets: Targets, statistic: Statistic, rtol: float, sums: Sums | None = None, query: Array | None = None
     ) -> tuple[Array, Array, _Planes]:
         """Return the statistic from sums at this tolerance, where it is in doubt, and the planes."""
-        sums = sums or places.sums(self.sample, self.window, rtol, self.terms)
+        sums = sums or self.plan.sums(targets, self.window, rtol, self.terms)
         with np.errstate(all="ignore"):
             planes = _Planes(self, sums, query)
-            results, magnification = statistic(planes, places, rtol)
+            results, magnification = statistic(planes, targets, rtol)
             sound = magnification <= MOST_MAGNIFICATION * self.rtol / rtol
             sound &= planes.looseness * planes.spread <= 0.5 / rtol
         return results, ~sound & (sums.total > 0), planes
@@ -238,17 +247,19 @@ class PlaneError(SquaredError):
         loss, rows = super().tempered(rows)
         return RoughPlaneError(loss.scales), rows
 
-    def fitted(self, sample: Summable, queries: Queries, window: Window, rtol: float) -> tuple[Sums, Array]:
-        sums = sample.sums(queries, window, rtol, self._terms(sample))
-        return sums, LocalPlane(sample, window, rtol, len(self.scales)).estimates(AtPoints(queries), sums)
+    def fitted(self, plan: Plan, queries: Queries, window: Window, rtol: float) -> tuple[Sums, Array]:
+        sums = plan.sums(queries, window, rtol, self._terms(plan))
+        return sums, LocalPlane(plan, window, rtol, len(self.scales)).estimates(
+            queries, sums if rtol <= LOOSEST_RTOL else None
+        )
 
-    def _terms(self, sample: Summable) -> tuple[Term, ...]:
-        return _plane_terms(len(sample.points.low), len(self.scales))
+    def _terms(self, plan: Plan) -> tuple[Term, ...]:
+        return _plane_terms(len(plan.rows.low), len(self.scales))
 
-    def _estimator(self, sample: Summable, rtol: float) -> Callable[[Sums, Points, Window], Array]:
-        def estimates(sums: Sums, rows: Points, window: Window) -> Array:
-            fit = LocalPlane(sample, window, rtol, len(self.scales))
-            return fit.estimates(AtPoints(sample.leaving_out(rows)), sums)
+    def _estimator(self, plan: Plan, rtol: float) -> Callable[[Sums, Sample, Window], Array]:
+        def estimates(sums: Sums, rows: Sample, window: Window) -> Array:
+            fit = LocalPlane(plan, window, rtol, len(self.scales))
+            return fit.estimates(rows.as_queries(leave_out=True), sums if rtol <= LOOSEST_RTOL else None)
 
         return estimates
 
@@ -259,13 +270,13 @@ class RoughPlaneError(PlaneError):
     def cost(self, columns: int) -> float:
         return 3 + columns / 2
 
-    def scores(self, sample: Summable, windows: Sequence[Window], rtol: float) -> np.ndarray:
-        return super().scores(sample, windows, min(rtol, ROUGH_RTOL))
+    def scores(self, plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
+        return super().scores(plan, windows, min(rtol, ROUGH_RTOL))
 
-    def _estimator(self, sample: Summable, rtol: float) -> Callable[[Sums, Points, Window], Array]:
-        def estimates(sums: Sums, rows: Points, window: Window) -> Array:
+    def _estimator(self, plan: Plan, rtol: float) -> Callable[[Sums, Sample, Window], Array]:
+        def estimates(sums: Sums, rows: Sample, window: Window) -> Array:
             with np.errstate(all="ignore"):
-                return _Planes(LocalPlane(sample, window, rtol, len(self.scales)), sums, None).estimates
+                return _Planes(LocalPlane(plan, window, rtol, len(self.scales)), sums, None).estimates
 
         return estimates
 

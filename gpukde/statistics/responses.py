@@ -7,11 +7,12 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from gpukde.backends.protocol import Backend
 from gpukde.backends.values import probe_rows
 from gpukde.bandwidth import Magnitudes
 from gpukde.frames import check_labels, column_labels, column_names
-from gpukde.inputs import check_same_rows, on_host, read_table
+from gpukde.inputs import check_same_rows, least_magnitude, on_host, read_table
+from gpukde.rows import Sample
+from gpukde.rows.survey import Survey
 from gpukde.sums import Array
 
 PROBE = 1024
@@ -22,7 +23,7 @@ SMALLEST_SHARE = 1e-280
 class R2Mixin(RegressorMixin):
     """A regressor whose ``score`` takes device and Dask arrays too."""
 
-    _responses: "Responses"
+    model_: Any
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R², one minus the weighted squared error over that of the mean, averaged over the responses.
@@ -31,7 +32,7 @@ class R2Mixin(RegressorMixin):
         """
         predicted = np.asarray(on_host(self.predict(X)))
         if (labels := column_labels(y)) and len(labels) > 1:
-            check_labels(list(map(str, labels)), self._responses.names, "y", "the training y")
+            check_labels(list(map(str, labels)), self.model_.responses.names, "y", "the training y")
         if np.isnan(predicted).any():
             return math.nan
         return float(r2_score(on_host(y), predicted, sample_weight=on_host(sample_weight, "sample_weight")))
@@ -80,9 +81,9 @@ def require_responses(y: Any, owner: str) -> Any:
     return y
 
 
-def read_responses(y: Any, n: int, backend: Backend, weights: Array | None, owner: str) -> tuple[Responses, Array]:
+def read_responses(y: Any, rows: Sample) -> tuple[Responses, Array]:
     """Return how y, (n,) or (n, C), is scaled, and its (C, n) values. Rows of weight zero do not set the scale."""
-    require_responses(y, owner)
+    backend, n, weights = rows.backend, len(rows), rows.weights
     table, xp = read_table(y, "y", backend), backend.xp
     check_same_rows("y", len(table.array), n)
     kept = table.array if weights is None else table.array[weights > 0]
@@ -93,6 +94,26 @@ def read_responses(y: Any, n: int, backend: Backend, weights: Array | None, owne
     return responses, xp.ascontiguousarray(
         ((table.array - xp.asarray(responses.centre)) / xp.asarray(responses.scale)).T
     )
+
+
+def read_exact_responses(y: Any, rows: Sample) -> tuple[Responses, Array]:
+    """Return `read_responses` with a power of two as the scale, so that a quantile is exactly one of the y."""
+    table = read_table(y, "y", rows.backend)
+    check_same_rows("y", len(table.array), len(rows))
+    scale = math.ldexp(1.0, min(math.frexp(max(-table.low.min(), table.high.max()))[1], 1023))
+    return Responses.exact(y, np.full_like(table.low, scale), table.flat), rows.xp.ascontiguousarray(
+        table.array.T / scale
+    )
+
+
+def surveyed_responses(y: Any, survey: Survey, d: int) -> Responses:
+    """The centre comes from the survey's share. Any row may hold the value nearest to it."""
+    [share] = survey.share
+    found = Responses.centred(y, share.xp, share.values, survey.low[d:], survey.high[d:], len(np.shape(y)) == 1)
+    if len(share) == survey.kept:
+        return found
+    least = np.where(found.centre == 0, survey.smallest, abs(np.spacing(found.centre))) / found.scale
+    return found._replace(magnitudes=found.magnitudes._replace(least=float(np.clip(least.min(), SMALLEST_SHARE, 1))))
 
 
 def _centre_and_sizes(xp: Any, y: Array) -> tuple[float, float, float]:
@@ -106,9 +127,3 @@ def _centre_and_sizes(xp: Any, y: Array) -> tuple[float, float, float]:
     with np.errstate(over="ignore"):
         sizes, least = np.sort(abs(probe[probe != centre] - centre)), least_magnitude(xp, y - centre if centre else y)
     return centre, least, sizes[len(sizes) // 4] if len(sizes) else least
-
-
-def least_magnitude(xp: Any, y: Array) -> float:
-    """Return the least that is not zero, or infinity."""
-    sizes = xp.abs(y)
-    return float(sizes.min()) or float(xp.where(sizes > 0, sizes, math.inf).min())

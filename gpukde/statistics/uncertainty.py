@@ -13,10 +13,7 @@ from gpukde.progress import progress
 from gpukde.selection.criteria import others_weight
 from gpukde.selection.summary import Summary
 from gpukde.statistics.local_fit import LocalFit, LocalMean, Squares
-from gpukde.statistics.places import AtPoints, Places
-from gpukde.sums import Array, Queries, Sample, Summable
-from gpukde.sums.adaptive import NearestWindow, with_radii
-from gpukde.sums.summable import weighted_totals
+from gpukde.sums import Array, Plan, Queries, Targets
 
 BIAS_KEPT = 0.15
 """A band's narrower window leaves this share of the fit's ratio of bias to standard error."""
@@ -45,41 +42,30 @@ class Noise:
     """
 
     def __init__(self, fit: LocalFit) -> None:
-        sample, xp, rows = fit.sample, fit.sample.xp, fit.sample.points
-        if len(sample) < 2:
+        plan, xp, rows = fit.plan, fit.plan.xp, fit.plan.sample
+        if len(plan) < 2:
             raise ValueError("Standard errors need at least 2 rows of positive weight.")
         assert rows.values is not None
-        residuals = rows.values - fit.estimates(AtPoints(sample.own_queries(leave_out=True)))
+        residuals = rows.values - fit.estimates(plan.own_queries(leave_out=True))
         if fit.window.profile.compact:
-            residuals = xp.where(xp.isnan(residuals), _from_the_others_mean(sample), residuals)
+            residuals = xp.where(xp.isnan(residuals), _from_the_others_mean(plan), residuals)
         self.scales = np.array([float(xp.abs(column).max()) for column in residuals])
         residuals /= xp.asarray(np.where(self.scales > 0, self.scales, 1.0))[:, None]
-        self.mean_squares = weighted_totals(list(residuals * residuals), rows) / rows.total_weight
-        self.residuals = _reweighted(sample, rows.weights, residuals)
-        self.squares = [_squares(sample, xp.abs(column)) for column in residuals]
-        sample.backend.synchronize()
+        self.mean_squares = rows.totals(list(residuals * residuals)) / rows.total_weight
+        self.residuals = _reweighted(plan, rows.weights, residuals)
+        self.squares = [_squares(plan, xp.abs(column)) for column in residuals]
 
 
-class KeptNoise:
-    """A model's `Noise`, made on first use and kept while its window stays the same. Copies start afresh."""
-
-    def __init__(self) -> None:
-        self._kept: tuple[np.ndarray, Noise] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return KeptNoise, ()
-
-    def of(self, fit: LocalFit) -> Noise:
-        kept = self._kept
-        if kept is None or not np.array_equal(kept[0], fit.window.bandwidth):
-            self._kept = kept = fit.window.bandwidth, Noise(fit)
-        return kept[1]
+def noise_of(fit: LocalFit) -> Noise:
+    """Return the fit's noise, which its rows keep while the window stays the same."""
+    key = fit.window.bandwidth.tobytes(), fit.window.neighbours
+    return fit.plan.rows.keep("noise", lambda: (key, Noise(fit)), lambda kept: kept[0] == key)[1]
 
 
-def with_errors(fit: LocalFit, noise: Noise, places: Places) -> tuple[Array, Array]:
+def with_errors(fit: LocalFit, noise: Noise, targets: Targets) -> tuple[Array, Array]:
     """Return the estimates and their standard errors ``(Σ ℓ_i² e_i²)^½``, (C, m) each."""
-    both = fit.with_errors(places, noise.squares)
-    return both[: fit.columns], both[fit.columns :] * fit.sample.xp.asarray(noise.scales)[:, None]
+    both = fit.with_errors(targets, noise.squares)
+    return both[: fit.columns], both[fit.columns :] * fit.plan.xp.asarray(noise.scales)[:, None]
 
 
 def confidence_band(
@@ -91,20 +77,20 @@ def confidence_band(
     (undersmoothing). Their ratio goes as ``h^(2 + d/2)``. That window holds too few residuals to tell the noise,
     so a wide one pools them. The band is then stretched to hold the fit.
     """
-    xp, window = fit.sample.xp, fit.window
-    places = AtPoints(with_radii(fit.sample, queries, window)[1])
+    xp, window = fit.plan.xp, fit.window
+    [targets] = fit.plan.with_radii(queries, [window])
     dimension = min(len(window.bandwidth), 4)
     local = _localised(fit)
     narrow = _scaled(local, BIAS_KEPT ** (2 / (4 + dimension)))
-    estimates = fit.estimates(places)
-    unit = _squares(fit.sample, xp.ones(len(fit.sample)))
-    found = narrow.with_errors(places, [*noise.squares, unit])
+    estimates = fit.estimates(targets)
+    unit = _squares(fit.plan, xp.ones(len(fit.plan)))
+    found = narrow.with_errors(targets, [*noise.squares, unit])
     centres, errors = found[: fit.columns], found[fit.columns : -1]
     normal = xp.full((fit.columns, 1), float(ndtri(0.5 + level / 2)))
     if rng is not None and len(queries):
-        normal = xp.maximum(normal, _critical_values(narrow, noise, places, errors, level, rng)[:, None])
-    wide = _scaled(LocalMean(fit.sample, local.window, fit.rtol, fit.columns), POOLED_ROWS ** (1 / dimension))
-    deviations, freedom = _pooled_noise(wide, noise, unit, places)
+        normal = xp.maximum(normal, _critical_values(narrow, noise, targets, errors, level, rng)[:, None])
+    wide = _scaled(LocalMean(fit.plan, local.window, fit.rtol, fit.columns), POOLED_ROWS ** (1 / dimension))
+    deviations, freedom = _pooled_noise(wide, noise, unit, targets)
     half = _student(xp, normal, freedom) * found[-1] * deviations
     # In a gap the narrow fit echoes the nearest rows, and is no surer than the fit.
     margin = half * (LEAST_FREEDOM / freedom)
@@ -119,15 +105,14 @@ def confidence_band(
 def _localised(fit: LocalFit) -> LocalFit:
     """Return the fit with no column smoothed away. Narrowing such a window would leave both its bias and its noise."""
     window = fit.window
-    if isinstance(window, NearestWindow):
+    if window.neighbours:
         return fit
     assert not isinstance(window.profile, Table)
     d, widths = len(window.bandwidth), column_widths(window.bandwidth)
-    try:
-        distances = getattr(fit.sample, "distance_range", None)
-    except ValueError:  # All rows are alike.
-        return fit
-    radii = Summary(fit.sample.plain).deviations * math.sqrt(d) if distances is None else distances[1] / math.sqrt(2)
+    if fit.plan.geometry.kind == "norm":
+        radii: Any = Summary(fit.plan.unwrapped).deviations * math.sqrt(d)
+    else:
+        radii = (fit.plan.searcher.distance_range() or (0.0, 0.0))[1] / math.sqrt(2)
     limits = radii * (WIDEST * equivalent_width(window.profile, d, window.p))
     bandwidth = resized(window.bandwidth, np.where(limits > 0, np.minimum(widths, limits), widths))
     return replace(fit, window=replace(window, bandwidth=bandwidth))
@@ -137,9 +122,9 @@ def _scaled(fit: LocalFit, factor: float) -> LocalFit:
     return replace(fit, window=replace(fit.window, bandwidth=scale_bandwidth(fit.window.bandwidth, factor)))
 
 
-def _pooled_noise(mean: LocalFit, noise: Noise, unit: Squares, places: Places) -> tuple[Array, Array]:
+def _pooled_noise(mean: LocalFit, noise: Noise, unit: Squares, targets: Targets) -> tuple[Array, Array]:
     """Return the (C, m) deviations ``(Σ ℓ_i² e_i² / Σ ℓ_i²)^½`` of the noise, and their degrees of freedom."""
-    xp, pooled = mean.sample.xp, mean.with_errors(places, [*noise.squares, unit])[mean.columns :]
+    xp, pooled = mean.plan.xp, mean.with_errors(targets, [*noise.squares, unit])[mean.columns :]
     shares = pooled[-1] ** 2
     variances = pooled[:-1] ** 2 / shares
     freedom = xp.maximum(1 / shares, LEAST_FREEDOM)
@@ -154,13 +139,13 @@ def _student(xp: Any, normal: Array, freedom: Array) -> Array:
 
 
 def _critical_values(
-    fit: LocalFit, noise: Noise, places: AtPoints, errors: Array, level: float, rng: np.random.Generator
+    fit: LocalFit, noise: Noise, targets: Queries, errors: Array, level: float, rng: np.random.Generator
 ) -> Array:
     """Return each response's ``level`` quantile of ``max_x |Σ ℓ_i(x) e_i ξ_i| / error(x)`` over normal ξ."""
-    sample, xp, residuals = fit.sample, fit.sample.xp, noise.residuals.points.values
+    plan, xp, residuals = fit.plan, fit.plan.xp, noise.residuals.sample.values
     assert residuals is not None
-    n, replicates = len(sample), max(LEAST_REPLICATES, math.ceil(TAIL_REPLICATES / (1 - level)))
-    batch = min(64, max(1, BATCH_NUMBERS // (n + len(places.queries) * len(replace(fit, columns=1).terms))))
+    n, replicates = len(plan), max(LEAST_REPLICATES, math.ceil(TAIL_REPLICATES / (1 - level)))
+    batch = min(64, max(1, BATCH_NUMBERS // (n + len(targets) * len(replace(fit, columns=1).terms))))
     rough = replace(fit, window=replace(fit.window, magnitudes=Magnitudes()))
     peaks = xp.empty((fit.columns, replicates))
     divisors = xp.where(errors > 0, errors, math.inf)
@@ -171,34 +156,33 @@ def _critical_values(
             octets = np.stack([rng.integers(0, 256, n, dtype=np.uint8) for _ in range(count)])
             multipliers = xp.asarray(MULTIPLIERS / MULTIPLIERS[-1]).take(xp.asarray(octets).astype(np.int32))
             for c, column in enumerate(residuals):
-                redrawn = _reweighted(sample, sample.points.weights, multipliers * column)
-                ratios = xp.abs(replace(rough, sample=redrawn, columns=count).estimates(places)) / divisors[c]
+                redrawn = _reweighted(plan, plan.sample.weights, multipliers * column)
+                ratios = xp.abs(replace(rough, plan=redrawn, columns=count).estimates(targets)) / divisors[c]
                 peaks[c, start : start + count] = xp.nan_to_num(ratios).max(axis=1) * float(MULTIPLIERS[-1])
                 advance(count)
     return xp.sort(peaks, axis=1)[:, min(replicates, math.ceil(level * (replicates + 1))) - 1]
 
 
-def _squares(sample: Summable, sizes: Array) -> Squares:
+def _squares(plan: Plan, sizes: Array) -> Squares:
     """Return the rows with weights ``(w sizes)²``. Every part keeps every row, so that distances stay as they are."""
-    xp = sample.xp
+    xp = plan.xp
     with np.errstate(divide="ignore"):
-        logs = 2 * (xp.log(sizes) + (0.0 if sample.points.weights is None else xp.log(sample.points.weights)))
+        logs = 2 * (xp.log(sizes) + (0.0 if plan.sample.weights is None else xp.log(plan.sample.weights)))
     parts = []
     while (top := float(logs.max())) > -math.inf:
         held = logs > top - LOG_PART_SPAN
-        parts.append((top, _reweighted(sample, xp.exp(logs - top) * held, None)))
+        parts.append((top, _reweighted(plan, xp.exp(logs - top) * held, None)))
         logs = xp.where(held, -math.inf, logs)
-    return parts or [(-math.inf, sample)]
+    return parts or [(-math.inf, plan)]
 
 
-def _reweighted(sample: Summable, weights: Array | None, values: Array | None) -> Summable:
-    rows = sample.points
-    return sample.like(Sample(sample.backend, rows.coordinates, weights, values, (rows.low, rows.high)))
+def _reweighted(plan: Plan, weights: Array | None, values: Array | None) -> Plan:
+    return plan.over(plan.sample.weighted(weights, values))
 
 
-def _from_the_others_mean(sample: Summable) -> Array:
+def _from_the_others_mean(plan: Plan) -> Array:
     """Return the residuals of rows whose window holds no other row, as cross-validation counts them."""
-    rows = sample.points
+    rows = plan.sample
     assert rows.values is not None
     centres = (rows.values * rows.amounts(0)).sum(axis=1, keepdims=True) / rows.total_weight
-    return (rows.values - centres) * (rows.total_weight / others_weight(sample)(sample.xp, rows))
+    return (rows.values - centres) * (rows.total_weight / others_weight(plan.rows)(plan.xp, rows))

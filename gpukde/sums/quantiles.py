@@ -8,18 +8,19 @@ A bracket too large to walk is a sample of its own, and is cut again.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from gpukde.backends.protocol import Costs
-from gpukde.backends.values import Array, Queries, Sums, Term
-from gpukde.bandwidth import Window
+from gpukde.backends.values import TOTAL, Array, Queries, Request, Sums, Term
+from gpukde.bandwidth import Window, whitening
+from gpukde.geometry.distant import MOST_IMAGES
+from gpukde.geometry.images import Images, mirrors_for, squared_reach
 from gpukde.progress import progress
-from gpukde.sums.adaptive import radii_scan
-from gpukde.sums.lattice.plan import LEAST_PAIRS, TILE_BOX
-from gpukde.sums.measured import Measured
-from gpukde.sums.sample import Sample
-from gpukde.sums.summable import Summable
+from gpukde.sums.paths import dense
+from gpukde.sums.paths.lattice.pricing import LEAST_PAIRS, TILE_BOX
+from gpukde.sums.plan import Plan
 
 TIE = 1e-13
 """A running weight within this share of its target has reached it, so that rounding does not decide exact ties."""
@@ -27,68 +28,110 @@ TIE = 1e-13
 MOST_NUMBERS = 2**25
 """The size of the indicator columns, and of their sums for one batch of queries."""
 
+# A walk under periods is made of array operations, over every image.
+WALKED_NUMBERS, IMAGE_WALK_SLOWDOWN = 2**22, 8.0
+
 # A GPU's tile pass serves seven value columns at a time.
 BRACKET_COUNTS = (1, 4, 8, 15, 22, 36, 57, 92)
 
 
-def in_order(sample: Summable) -> tuple[Summable, Array]:
+def in_order(plan: Plan) -> tuple[Plan, Array]:
     """Return the rows in increasing order of their first value column, and the numbers that they had before."""
-    assert sample.points.values is not None
-    order = sample.xp.argsort(sample.points.values[0])
-    return sample.like(sample.plain.take(order)), order
+    order = plan.xp.argsort(plan.sample.values[0])  # type: ignore[index]
+    return plan.over(plan.sample.take(order)), order
 
 
 def kernel_quantiles(
-    sample: Summable, queries: Queries, windows: Sequence[Window], rtol: float, levels: Sequence[float]
+    plan: Plan, queries: Queries, windows: Sequence[Window], rtol: float, levels: Sequence[float]
 ) -> Iterator[tuple[int, Array]]:
-    """Yield each window's index, in any order, with (levels, m) quantiles of a sample that is `in_order`.
+    """Yield each window's index, in any order, with (levels, m) quantiles of rows that are `in_order`.
 
     A quantile is the first value at which the running weight reaches that share of the query's total, to within
     ``rtol``. It is NaN where the window is empty.
     """
-    assert sample.points.values is not None
-    values, shares = sample.points.values[0], [level * (1 - max(TIE, rtol * 1e-5)) for level in levels]
-    for index, rows in _rows(sample, queries, windows, rtol, shares):
-        yield index, sample.xp.where(rows < 0, math.nan, values[rows])
+    values, shares = plan.sample.values[0], [level * (1 - max(TIE, rtol * 1e-5)) for level in levels]  # type: ignore[index]
+    queries = plan.inside(queries)[0]
+    found = _in_batches(plan, queries, windows, rtol, shares)
+    if plan.geometry.distances or any(window.neighbours or window.bandwidth.ndim == 2 for window in windows):
+        sized = zip(plan.with_radii(queries, windows), windows, strict=True)
+        found = enumerate(_alone(plan, at, window, rtol, shares) for at, window in sized)
+    for index, rows in found:
+        yield index, plan.xp.where(rows < 0, math.nan, values[rows])
 
 
-def _rows(
-    sample: Summable, queries: Queries, windows: Sequence[Window], rtol: float, shares: Sequence[float]
-) -> Iterator[tuple[int, Array]]:
-    if isinstance(sample, Sample) and all(window.bandwidth.ndim == 1 for window in windows):
-        yield from _in_batches(sample, queries, windows, rtol, shares)
-        return
-    for index, inner, moved in radii_scan(sample, queries, windows):
-        window = windows[index]
-        if isinstance(inner, Measured):
-            yield index, _from_blocks(inner, moved, window, shares)
-            continue
-        assert isinstance(inner, Sample)
-        if window.bandwidth.ndim == 2:
-            inner, moved, window = inner.whiten(moved, window)
-        [(_, rows)] = _in_batches(inner, moved, [window], rtol, shares)
-        yield index, rows
-
-
-def _from_blocks(sample: Measured, queries: Queries, window: Window, shares: Sequence[float]) -> Array:
-    """Every weight has to be computed anyway, so add them all up."""
-    xp = sample.xp
-    rows = xp.empty((len(shares), len(queries)), dtype=np.int64)
-    for span, _, weights in sample.weight_blocks(queries, window):
-        running = xp.cumsum(weights, axis=1)
-        for found, share in zip(rows, shares, strict=True):
-            reached = (running >= running[:, -1:] * share) & (weights > 0)
-            found[span] = xp.where(running[:, -1] > 0, reached.argmax(axis=1), -1)
+def _alone(plan: Plan, queries: Queries, window: Window, rtol: float, shares: Sequence[float]) -> Array:
+    xp, sample = plan.xp, plan.sample
+    if distances := plan.geometry.distances:
+        # Every weight has to be computed anyway, so add them all up.
+        rows = xp.empty((len(shares), len(queries)), dtype=np.int64)
+        for span, block, found in dense.blocks(sample, distances, queries):
+            weights = dense.scaled_weights(sample, found, block, window)[1]
+            for k, share in enumerate(shares):
+                rows[k, span] = _first_reaching(xp, weights, weights.sum(axis=1) * share)
+        return rows
+    if window.bandwidth.ndim == 2 and not plan.geometry.domain:
+        change, sample = sample.whitened(window.bandwidth)
+        plan, queries, window = (
+            plan.over(sample),
+            change.queries(xp, queries),
+            change.request(Request(window, (), rtol)).window,
+        )
+    [(_, rows)] = _in_batches(plan, queries, [window], rtol, shares)
     return rows
 
 
+def _first_reaching(xp: Any, weights: Array, targets: Array) -> Array:
+    """Return `Backend.row_at_weight` for a row of weights for each query."""
+    running = xp.cumsum(weights, axis=1)
+    reached = (running >= xp.minimum(targets, running[:, -1])[:, None]) & (weights > 0)
+    return xp.where(running[:, -1] > 0, reached.argmax(axis=1), -1)
+
+
+def _walk_with_images(
+    plan: Plan, queries: Queries, request: Request, span: Array, target: Sums, log_total: Array
+) -> Array:
+    """Return `Backend.row_at_weight` under periods, where a row weighs as all the query's images see it."""
+    xp, sample, domain, window = plan.xp, plan.sample, plan.geometry.domain, request.window
+    assert domain is not None
+    reach, length = squared_reach(domain, request, sample.total_weight, log_total), int((span[1] - span[0]).max())
+    mirrors, found = mirrors_for(domain, request, sample.sketch.extent, reach), xp.empty(len(queries), dtype=np.int64)
+    copies = math.prod(len(signs) + 1 for signs, _ in mirrors.maps.values())
+    if copies > MOST_IMAGES:
+        raise ValueError(f"A query lies so far from the data that over {MOST_IMAGES:,} images of it count.")
+    step, matrix = max(1, WALKED_NUMBERS // (length * len(window.box) * copies)), whitening(window.bandwidth)
+    for start in range(0, len(queries), step):
+        block = queries.take(some := slice(start, start + step))
+        rows = span[0, some, None] + xp.arange(length)
+        counted = (
+            rows < span[1, some, None]
+            if block.exclude is None
+            else (rows < span[1, some, None]) & (rows != block.exclude[:, None])
+        )
+        rows, weights = xp.minimum(rows, len(sample) - 1), xp.zeros(rows.shape)
+        for images in (
+            Images(xp.arange(len(block)), block.coordinates, None, None),
+            *mirrors.of(xp, block.coordinates, reach[some]),
+        ):
+            offsets = sample.coordinates[rows[images.rows]] - images.coordinates[:, None]
+            u = offsets @ xp.asarray(matrix) if window.bandwidth.ndim == 2 else offsets / xp.asarray(window.bandwidth)
+            given = None if sample.weights is None else sample.weights[rows[images.rows]]
+            logs = (
+                dense.log_weights(xp, window, xp.linalg.norm(u, window.p, axis=2), given)
+                - target.log_scale[some][images.rows, None]
+            )
+            xp.add.at(weights, images.rows, xp.exp(xp.clip(logs, -700, 700)) * (logs > -700))
+        places = _first_reaching(xp, weights * counted, target.total[some])
+        found[some] = xp.where(places < 0, -1, span[0, some] + places)
+    return found
+
+
 def _in_batches(
-    sample: Sample, queries: Queries, windows: Sequence[Window], rtol: float, shares: Sequence[float]
+    plan: Plan, queries: Queries, windows: Sequence[Window], rtol: float, shares: Sequence[float]
 ) -> Iterator[tuple[int, Array]]:
-    xp, m = sample.xp, len(queries)
-    work = _Work.of(sample, queries, windows[len(windows) // 2])
-    brackets = _Brackets(sample, work, rtol, work.best(len(sample), m, len(shares))[1])
-    batch = max(MOST_NUMBERS // max(brackets.count, 8), len(sample))
+    xp, m = plan.xp, len(queries)
+    work = _Work.of(plan, queries, windows[len(windows) // 2])
+    brackets = _Brackets(plan, work, rtol, work.best(len(plan), m, len(shares))[1])
+    batch = max(MOST_NUMBERS // max(brackets.count, 8), len(plan))
     if 0 < m <= batch:
         for index, sums in brackets.scan(queries, windows):
             yield index, xp.stack([brackets.find(queries, windows[index], sums, share) for share in shares])
@@ -113,21 +156,22 @@ class _Work:
     d: int
     crowding: float
     linear: bool
+    walk_slowdown: float
 
     @staticmethod
-    def of(sample: Sample, queries: Queries, window: Window) -> "_Work":
+    def of(plan: Plan, queries: Queries, window: Window) -> "_Work":
         d, compact = len(window.bandwidth), window.profile.compact
         linear = queries.radii is None and (d == 1 if compact else window.is_normal and d <= 3)
-        work = _Work(sample.backend.costs, d, 1.0, linear)
-        if d > 3 or work.walk(len(sample), len(queries)) < 100 * work.costs.call:
+        work = _Work(plan.backend.costs, d, 1.0, linear, IMAGE_WALK_SLOWDOWN if plan.geometry.domain else 1.0)
+        if d > 3 or work.walk(len(plan), len(queries)) < 100 * work.costs.call:
             return work
-        box = (4.0 if compact else TILE_BOX) * window.bandwidth
+        box = (4.0 if compact else TILE_BOX) * window.box
         if queries.radii is not None:
             box = box * float(queries.radii.mean())
-        return replace(work, crowding=float(sample.cloud.crowding(box).mean()))
+        return replace(work, crowding=float(plan.rows.sketch.crowding(box).mean()))
 
     def walk(self, n: float, m: float) -> float:
-        return n * m * self.costs.pair * (14 + 4 * self.d)
+        return n * m * self.costs.pair * (14 + 4 * self.d) * self.walk_slowdown
 
     def sums(self, n: float, m: float, columns: int) -> float:
         costs = self.costs
@@ -156,13 +200,14 @@ class _Work:
 class _Brackets:
     """A sample cut into ``count`` runs of rows."""
 
-    def __init__(self, sample: Sample, work: _Work, rtol: float, count: int) -> None:
-        self.sample, self.xp, self.work, self.rtol, self.count = sample, sample.xp, work, rtol, count
+    def __init__(self, plan: Plan, work: _Work, rtol: float, count: int) -> None:
+        self.plan, self.xp, self.work, self.rtol, self.count = plan, plan.xp, work, rtol, count
+        self.sample = sample = plan.sample
         self.cuts = np.arange(count + 1) * len(sample) // count
-        self.marked = sample
+        self.marked = plan
         if count > 1:
             below = self.xp.arange(len(sample)) < self.xp.asarray(self.cuts[1:-1, None])
-            self.marked = sample.with_values(below.astype(np.float64))
+            self.marked = plan.over(sample.with_values(below.astype(np.float64)))
 
     def scan(self, queries: Queries, windows: Sequence[Window]) -> Iterator[tuple[int, Sums]]:
         """Yield each window's sums: the total weight, then the weight below each inner cut."""
@@ -186,18 +231,24 @@ class _Brackets:
                     walked[chosen] = False
                     rows[chosen] = self._within(number, queries.take(chosen), window, shares[chosen])
                     advance()
-        self._walk(rows, walked, queries, window, span, Sums(sums.log_scale, (target - below)[None]))
+        self._walk(rows, walked, queries, window, span, sums, target - below)
         if self.count > 1:
             # Where the running weight rests at its target, rounding can point to a bracket with no weight in it.
             span[0], span[1] = 0, len(self.sample)
-            self._walk(rows, (rows < 0) & (sums.total > 0), queries, window, span, Sums(sums.log_scale, target[None]))
+            self._walk(rows, (rows < 0) & (sums.total > 0), queries, window, span, sums, target)
         return rows
 
-    def _walk(self, rows: Array, mask: Array, queries: Queries, window: Window, span: Array, target: Sums) -> None:
+    def _walk(
+        self, rows: Array, mask: Array, queries: Queries, window: Window, span: Array, sums: Sums, target: Array
+    ) -> None:
         if len(chosen := self.xp.flatnonzero(mask)):
-            span = self.xp.ascontiguousarray(span[:, chosen])
-            crossing = self.sample.backend.crossing
-            rows[chosen] = crossing(self.sample.points, queries.take(chosen), window, span, target.take(chosen))
+            span, queries = self.xp.ascontiguousarray(span[:, chosen]), queries.take(chosen)
+            goal = Sums(sums.log_scale, target[None]).take(chosen)
+            if self.plan.geometry.domain:
+                request, known = Request(window, TOTAL, self.rtol), sums.take(chosen).log_total(self.xp)
+                rows[chosen] = _walk_with_images(self.plan, queries, request, span, goal, known)
+            else:
+                rows[chosen] = self.plan.backend.row_at_weight(self.sample.points, queries, window, span, goal)
 
     def _too_large_to_walk(self, bracket: Array) -> list[int]:
         work, n = self.work, len(self.sample) / self.count
@@ -211,7 +262,7 @@ class _Brackets:
         xp, m = self.xp, len(queries)
         start, stop = self.cuts[number : number + 2].tolist()
         count = self.work.best(stop - start, m)[1]
-        inner = _Brackets(self.sample.take(xp.arange(start, stop)), self.work, self.rtol, count)
+        inner = _Brackets(self.plan.over(self.sample.take(xp.arange(start, stop))), self.work, self.rtol, count)
         groups = [(xp.arange(m), queries)]
         if queries.exclude is not None:
             here = (queries.exclude >= start) & (queries.exclude < stop)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpukde.backends.cuda import lattice, search, tiles, tree, wide
-from gpukde.backends.cuda.device import Device
+from gpukde.backends.cuda.device import Device, blocks
 from gpukde.backends.cuda.tree import MOST_BOXED_DIMS, Tree
 from gpukde.backends.protocol import Costs, Neighbours
 from gpukde.backends.values import Array, Frame, Points, Queries, Request, Sums
@@ -60,6 +60,12 @@ class CudaBackend:
     def ndtr(self, array: Array) -> Array:
         return self.device.ndtr(array)
 
+    def unscaled(self, total: Array, log_scale: Array, log_unit: float) -> Array:
+        out, fields = self.xp.empty(len(total)), (self.xp.ascontiguousarray(total), log_scale, float(log_unit))
+        if len(total):
+            self.device.launch("finish.cu", "unscaled<0>", (blocks(len(total), 256),), 256, *fields, len(total), out)
+        return out
+
     def extent(self, points: Array) -> tuple[np.ndarray, np.ndarray]:
         return tree.extent(self.device, points)
 
@@ -69,11 +75,11 @@ class CudaBackend:
     def tile_sums(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> list[Sums]:
         unserved = request.has_slopes or (request.order and tree.dims > MOST_MOMENT_DIMS)
         if tree.dims >= wide.LEAST_TENSOR_DIMS and not unserved:
-            outlook = wide.Outlook(tree, queries, request.window)
-            arithmetic = outlook.arithmetic(request)
+            probe = wide.PairProbe(tree, queries, request.window)
+            arithmetic = probe.arithmetic(request)
             if arithmetic == "tensor" or (arithmetic and tree.dims > MOST_BOXED_DIMS):
                 log.debug("tensor cores" if arithmetic == "tensor" else "registers")
-                return wide.wide_sums(tree, queries, request, stretches, outlook, arithmetic)
+                return wide.wide_sums(tree, queries, request, stretches, probe, arithmetic)
         if unserved or tree.dims > MOST_BOXED_DIMS:
             return [Sums.unknown(self.xp, len(request.terms), len(queries)) for _ in stretches]
         return tiles.tile_sums(tree, queries, request, stretches)
@@ -81,19 +87,19 @@ class CudaBackend:
     def exact_sums(self, tree: Tree, queries: Queries, request: Request) -> Sums:
         plain = not request.order and queries.radii is None
         if plain and tree.dims > MOST_BOXED_DIMS and tree.scales is not None and len(queries) >= wide.BLOCK_QUERIES:
-            outlook = wide.Outlook(tree, queries, request.window)
-            if outlook.wants_double(request):
-                [sums] = wide.wide_sums(tree, queries, request, [1.0], outlook, "double")
+            probe = wide.PairProbe(tree, queries, request.window)
+            if probe.wants_double(request):
+                [sums] = wide.wide_sums(tree, queries, request, [1.0], probe, "double")
                 return sums.settled(
-                    self.xp, request.rtol, queries, lambda rest: search.careful_sums(tree, rest, request)
+                    self.xp, request.rtol, queries, lambda _, rest: search.careful_sums(tree, rest, request)
                 )
         return search.careful_sums(tree, queries, request)
 
     def nearest(self, tree: Tree, queries: Queries, k: int, p: float, after: Neighbours | None) -> Neighbours:
         return search.nearest(tree, queries, k, p, after)
 
-    def crossing(self, points: Points, queries: Queries, window: Window, span: Array, target: Sums) -> Array:
-        return search.crossing(Tree(self.device, points, None), queries, window, span, target)
+    def row_at_weight(self, points: Points, queries: Queries, window: Window, span: Array, target: Sums) -> Array:
+        return search.row_at_weight(Tree(self.device, points, None), queries, window, span, target)
 
     def spread(self, points: Points, columns: Sequence[int], frame: Frame) -> Array:
         return lattice.spread(self.device, points, columns, frame)

@@ -11,8 +11,8 @@ import numpy as np
 from gpukde.backends.cuda import transfer
 from gpukde.backends.cuda.backend import CudaBackend
 from gpukde.backends.cuda.device import pack, source
-from gpukde.backends.host.backend import DLPACK_HOST_DEVICES
 from gpukde.backends.values import Array
+from gpukde.dlpack import DLPACK_HOST_DEVICES
 
 LARGEST_PLAIN_UPLOAD = 2**24
 

@@ -1,4 +1,4 @@
-"""Launching the float64 searches, a warp to a query: the careful pass, nearest neighbours, and crossings."""
+"""Launching the float64 searches, a warp to a query: the careful pass, nearest neighbours, and rows at a weight."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -101,7 +101,7 @@ def nearest(tree: Tree, queries: Queries, k: int, p: float, after: Neighbours | 
     return found
 
 
-def crossing(tree: Tree, queries: Queries, window: Window, span: Array, target: Sums) -> Array:
+def row_at_weight(tree: Tree, queries: Queries, window: Window, span: Array, target: Sums) -> Array:
     xp = tree.xp
     found = xp.empty(len(queries), np.int64)
     goals = [xp.ascontiguousarray(array) for array in (span, target.log_scale, target.total)]
@@ -112,7 +112,7 @@ def crossing(tree: Tree, queries: Queries, window: Window, span: Array, target: 
         search = points, structs.levels_struct([]), structs.Screen(), slots, described
         tree.device.launch(
             "careful.cu",
-            _kernel("crossing", tree, window),
+            _kernel("row_at_weight", tree, window),
             (blocks(stop - first, WARPS),),
             32 * WARPS,
             search,

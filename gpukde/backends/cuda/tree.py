@@ -133,6 +133,6 @@ class Tree:
         return replace(queries, exclude=self.positions[queries.exclude])
 
     def order_of(self, queries: Queries, scales: np.ndarray) -> Array:
-        if self.boxed and queries.coordinates is self.points.coordinates:
+        if self.boxed and queries.own:
             return self.arranged.points.rows
         return curve_order(self.device, queries.coordinates, scales)

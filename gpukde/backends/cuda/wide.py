@@ -54,7 +54,7 @@ def relative_error(arithmetic: Arithmetic, d: int, p: float, offset: Any, far: A
     return ROUNDOFF[arithmetic] * far * (growth * far + 3 * offset / (math.sqrt(d) if p <= 2 else 1))
 
 
-class Outlook:
+class PairProbe:
     """What a few pairs on the host say of a job: how far queries lie from the centre and from their nearest points."""
 
     def __init__(self, tree: Tree, queries: Queries, window: Window) -> None:
@@ -108,7 +108,7 @@ class _Operands:
         tree: Tree,
         queries: Queries,
         window: Window,
-        outlook: Outlook,
+        probe: PairProbe,
         arithmetic: Arithmetic,
         unit: float,
         deflation: float = 1.0,
@@ -118,7 +118,7 @@ class _Operands:
         self.dtype = np.float64 if arithmetic == "double" else np.float32
         steps, chunks = _steps(tree.dims)
         width = 16 * (steps * chunks if arithmetic == "tensor" else blocks(tree.dims, 16))
-        self.centre, self.scale = xp.asarray(outlook.centre), xp.asarray(unit / window.bandwidth)
+        self.centre, self.scale = xp.asarray(probe.centre), xp.asarray(unit / window.bandwidth)
         self.width, self.packed = width, tree.dims <= 8
         q, q_squares, offsets = self._laid_out(queries.coordinates, BLOCK_QUERIES, as_queries=True)
         x, x_squares, _ = self._laid_out(tree.points.coordinates, STAGE_POINTS, as_queries=False)
@@ -208,11 +208,11 @@ class _Operands:
 
 
 def wide_sums(
-    tree: Tree, queries: Queries, request: Request, stretches: Sequence[float], outlook: Outlook, arithmetic: Arithmetic
+    tree: Tree, queries: Queries, request: Request, stretches: Sequence[float], probe: PairProbe, arithmetic: Arithmetic
 ) -> list[Sums]:
     """Return sums of plain value columns over all pairs, with error estimates."""
     xp, points, window, m, d = tree.xp, tree.points, request.window, len(queries), tree.dims
-    operands = _Operands(tree, queries, window, outlook, arithmetic, _unit(window))
+    operands = _Operands(tree, queries, window, probe, arithmetic, _unit(window))
     # Past a percent, or where coordinates were clipped, a sum is no guide to its own error.
     lost = (relative_error(arithmetic, d, window.p, operands.offsets, 10.0) > 0.01) | (
         operands.offsets > LARGEST[arithmetic] / 2
@@ -257,14 +257,14 @@ def screens(tree: Tree, queries: Queries, window: Window, search_cost: float) ->
     The search may meet every pair, at ``search_cost`` instructions each.
     """
     device, xp, d, n = tree.device, tree.xp, tree.dims, len(tree.points)
-    outlook = Outlook(tree, queries, window)
-    unit = 16 / outlook.spread
+    probe = PairProbe(tree, queries, window)
+    unit = 16 / probe.spread
     if window.p == 2 and device.has_tensor_cores:
         # The product's error is a share of |q|² + |x|², so taking that share off both leaves a lower bound.
-        operands = _Operands(tree, queries, window, outlook, "tensor", unit, deflation=1 - 3e-7 * (4 + sum(_steps(d))))
+        operands = _Operands(tree, queries, window, probe, "tensor", unit, deflation=1 - 3e-7 * (4 + sum(_steps(d))))
         slack, shrink = xp.full(len(queries), 1e-3 * math.sqrt(d)), 1 - 1e-6
     else:
-        operands = _Operands(tree, queries, window, outlook, "float", unit)
+        operands = _Operands(tree, queries, window, probe, "float", unit)
         slack, shrink = 3e-7 * operands.offsets, 1 - 2e-7 * (24 + d / 16)
     leaves = blocks(n, structs.LEAF)
     most = min(SCREEN_BYTES, device.free_memory() // 4) // (4 * leaves)

@@ -10,24 +10,16 @@ from scipy.special import ndtr
 
 from gpukde.backends.host import lattice
 from gpukde.backends.host.copies import without_copies
-from gpukde.backends.host.crossing import crossing
 from gpukde.backends.host.memory import free_memory
 from gpukde.backends.host.nearest import nearest
+from gpukde.backends.host.row_at_weight import row_at_weight
 from gpukde.backends.host.tiles import block_sums
 from gpukde.backends.host.tree import Tree
 from gpukde.backends.protocol import Costs
 from gpukde.backends.values import Queries, Request, Sums
+from gpukde.dlpack import host_array
 
 FAST_FROM_PAIRS = 10**6
-DLPACK_HOST_DEVICES = (1, 3)
-
-
-def host_array(array: Any) -> Any:
-    """Return a DLPack array as NumPy's, and anything else as it is. PyTorch before 2.9 cannot be asked for a device."""
-    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack__"):
-        return array
-    array = array.cpu() if hasattr(array, "cpu") else array
-    return np.from_dlpack(array, device=None if array.__dlpack_device__()[0] in DLPACK_HOST_DEVICES else "cpu")
 
 
 class HostBackend:
@@ -47,7 +39,7 @@ class HostBackend:
 
     build_tree = staticmethod(Tree)
     nearest = staticmethod(nearest)
-    crossing = staticmethod(crossing)
+    row_at_weight = staticmethod(row_at_weight)
     spread = staticmethod(lattice.spread)
     gather = staticmethod(lattice.gather)
     ndtr = staticmethod(ndtr)
@@ -63,6 +55,10 @@ class HostBackend:
 
     def synchronize(self) -> None:
         """NumPy queues nothing."""
+
+    def unscaled(self, total: np.ndarray, log_scale: np.ndarray, log_unit: float) -> np.ndarray:
+        with np.errstate(divide="ignore", over="ignore"):
+            return np.exp(np.log(total) + log_scale - log_unit)
 
     def extent(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # NumPy is slow down the rows of a narrow table, so fold many rows into one first.
@@ -84,5 +80,7 @@ class HostBackend:
         # Windows with radii of their own come straight here, and the fast pass serves most Gaussian ones.
         untried = queries.radii is not None and queries.origins is None and not request.window.profile.compact
         if untried and request.single and len(tree.points) * len(queries) > FAST_FROM_PAIRS:
-            return self.tile_sums(tree, queries, request, [1.0])[0].settled(np, request.rtol, queries, careful)
+            return self.tile_sums(tree, queries, request, [1.0])[0].settled(
+                np, request.rtol, queries, lambda _, some: careful(some)
+            )
         return careful(queries)

@@ -1,0 +1,1 @@
+"""Sums of a kernel's integral, for distribution functions and the masses of cells."""

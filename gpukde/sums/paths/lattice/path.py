@@ -1,0 +1,142 @@
+"""Choosing and preparing a lattice for some rows. Its spread and its last blur are kept for the next call."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukde.backends.values import Queries, Request, Sums
+from gpukde.bandwidth import Window
+from gpukde.geometry.whitening import Whitening
+from gpukde.rows import Pending, Rows, Sample
+from gpukde.rows.sizes import rows_that_fit
+from gpukde.rows.sketch import Sketch
+from gpukde.sums.nodes import Nodes
+from gpukde.sums.paths.lattice import run
+from gpukde.sums.paths.lattice.pricing import Choice, Pricing
+from gpukde.sums.paths.lattice.run import Blurred, Lattice, Spread
+from gpukde.sums.paths.pairs import Pairs
+
+MOST_KEPT_BYTES = 2**28
+
+log = logging.getLogger("gpukde.sums")
+
+
+class KeptBlur(NamedTuple):
+    request: Request
+    lattice: Lattice
+    blurred: Blurred
+
+
+class LatticePath(NamedTuple):
+    """Each method returns a fast pass, or None where no lattice applies or tiles cost less."""
+
+    rows: Rows
+    pairs: Pairs
+
+    @property
+    def most_rows(self) -> int:
+        """The most rows to gather in one place."""
+        return len(self.rows) if self.rows.resident else rows_that_fit(self.rows.backend, self.rows.columns)  # type: ignore[attr-defined]
+
+    def applies(self, request: Request, m: int) -> bool:
+        window, geometry, d = request.window, self.pairs.geometry, len(request.window.bandwidth)
+        # Under a matrix the images do not factor over the lattice's axes.
+        factors = not (geometry.distances or window.neighbours or (geometry.domain and window.bandwidth.ndim == 2))
+        return window.is_normal and d <= 3 and factors and len(self.rows) * m > self.rows.backend.costs.direct_pairs
+
+    def round_rows(self, window: Window) -> tuple[Whitening | None, Rows]:
+        """Return the rows in the lattice's coordinates, and the change to those."""
+        return self.rows.whitened(window.bandwidth) if window.bandwidth.ndim == 2 else (None, self.rows)
+
+    def at_points(self, queries: Queries, request: Request) -> Sums | None:
+        rows, backend = self.rows, self.rows.backend
+        if not self.applies(request, len(queries)) or not (queries.exclude is None or rows.resident):
+            return None
+        change, round_rows = self.round_rows(request.window)
+        if queries.own and rows.resident:
+            sketch = round_rows.sketch
+        else:
+            placed = change.queries(rows.xp, queries) if change else queries
+            sketch = Sketch(backend, placed.coordinates, placed.extent)
+        if not (found := self._blurred(request, sketch)):
+            return None
+        left_out = None if queries.exclude is None else rows.share if queries.own else rows.share.take(queries.exclude)
+        return found[0].at_points(backend, found[1], queries, left_out, sketch, rows.share if rows.resident else None)
+
+    def like_rows(self, request: Request, m: int, lazily: bool = False) -> tuple[Lattice, Pending] | None:
+        """Return a lattice and its fields, for m queries that lie as the rows do."""
+        if not self.applies(request, m):
+            return None
+        sketch = self.round_rows(request.window)[1].sketch
+        return self._blurred(request, Sketch(self.rows.backend, sketch.coordinates, sketch.extent, m), lazily)
+
+    def on_grid(self, nodes: Nodes, request: Request) -> Sums | None:
+        if len(nodes.axes) == 1 or request.window.bandwidth.ndim == 2 or not self.applies(request, len(nodes)):
+            return None
+        found = self._spread(request, lambda pricing: pricing.on_grid(nodes.axes))
+        return found[0].on_grid(self.rows.backend, found[1], nodes) if found else None
+
+    def over_pairs(self, request: Request) -> tuple[float, Sample | None, Request] | None:
+        """Return the total over the spread rows' pairs; then the other rows and the request, in its coordinates."""
+        if not (self.applies(request, len(self.rows)) and (found := self._spread(request, Pricing.over_pairs))):
+            return None
+        lattice, spread = found
+        return lattice.over_pairs(self.rows.backend, spread), spread.rest[0] if spread.rest else None, lattice.request
+
+    def kept_lattice(self, request: Request) -> tuple[Lattice, Spread] | None:
+        """Return the lattice of the kept spread, if that is fine enough for the request."""
+        change, rows = self.round_rows(request.window)
+        request, spread = Whitening.request(request) if change else request, rows.kept.get("spread")
+        if spread and spread.design.ratio_of(request.window.bandwidth, spread.frame) >= spread.design.ratio:
+            return Lattice.of(rows, self.pairs, request, change, spread.design, spread.frame), spread
+        return None
+
+    def _blurred(self, request: Request, queries: Sketch, lazily: bool = False) -> tuple[Lattice, Pending] | None:
+        rows, last = self.rows, self.rows.kept.get("blur")
+        alike = (
+            last and last.lattice.pairs.geometry.domain is self.pairs.geometry.domain and _same(last.request, request)
+        )
+        if last and alike and last.lattice.target.holds(queries.extent):
+            log.debug("lattice")
+            return last.lattice, rows.hold(last.blurred) if lazily else last.blurred
+        rows.kept["blur"] = last = None
+        if not (found := self._spread(request, lambda pricing: pricing.at_points(queries), lazily)):
+            return None
+        lattice, spread = found
+        if lazily:
+            return lattice, rows.call(lattice.blurred, spread)
+        blurred = lattice.blurred(rows.backend, spread)
+        if blurred.fields[0].nbytes <= MOST_KEPT_BYTES:
+            rows.store("blur", KeptBlur(request, lattice, blurred))
+        return lattice, blurred
+
+    def _spread(
+        self, request: Request, choose: Callable[[Pricing], Choice | None], lazily: bool = False
+    ) -> tuple[Lattice, Pending] | None:
+        change, rows = self.round_rows(request.window)
+        request = Whitening.request(request) if change else request
+        if not (choice := choose(Pricing(rows, spread := rows.kept.get("spread"), request))):
+            return None
+        log.debug("lattice")
+        lattice = Lattice.of(rows, self.pairs, request, change, choice.design, choice.source.frame, choice.target)
+        if choice.source is spread:
+            return lattice, rows.hold(spread) if lazily else spread
+        # The old spread makes room for the new one.
+        rows.kept["spread"] = spread = None
+        log.debug("spread")
+        parts = rows.each(run.spread, choice.design, choice.source, sorted({term.value for term in request.terms}))
+        # Dask may use a task's result again.
+        spread = rows.merged(partial(run.merged, self.most_rows, not rows.is_lazy), parts)
+        if lazily:
+            return lattice, spread
+        if (spread := rows.get(spread)).rest is None:
+            return None
+        return lattice, rows.store("spread", spread._replace(rest=spread.rest and (Sample.joined(spread.rest),)))
+
+
+def _same(first: Request, second: Request) -> bool:
+    alike = (first.terms, first.rtol, first.window.magnitudes) == (second.terms, second.rtol, second.window.magnitudes)
+    return alike and np.array_equal(first.window.bandwidth, second.window.bandwidth)

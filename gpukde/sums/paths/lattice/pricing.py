@@ -1,0 +1,182 @@
+"""Whether a lattice beats tiles, and which lattice."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from gpukde.backends.values import CELL, Frame, Request, probe_rows
+from gpukde.rows import Rows
+from gpukde.rows.sizes import CHUNK_BYTES
+from gpukde.rows.sketch import Sketch
+from gpukde.sums.paths.lattice import layout
+from gpukde.sums.paths.lattice.blur import BLOCK, is_banded
+from gpukde.sums.paths.lattice.design import FULL_REACH, Design, design, usual_reach
+from gpukde.sums.paths.lattice.layout import Layout
+from gpukde.sums.paths.lattice.run import Spread
+
+# The side, in bandwidths, of the box of points that a query meets on the tiled path, and the least it ever meets.
+TILE_BOX = 13.0
+LEAST_PAIRS = 1500
+ROOM = 6.0
+
+
+class Choice(NamedTuple):
+    """``source`` is an earlier spread to use again, or where to make one. ``target`` is for queries at points."""
+
+    design: Design
+    source: Spread | Layout
+    target: Frame | None
+    cost: float
+
+
+class Pricing:
+    """Tiles meet the queries once for each chunk of rows, and each chunk fills a lattice of its own."""
+
+    def __init__(self, rows: Rows, earlier: Spread | None, request: Request) -> None:
+        self.points, self.total_weight, self.earlier, self.request = rows.sketch, rows.total_weight, earlier, request
+        self.costs, self.h, self.chunks = (
+            rows.backend.costs,
+            request.window.bandwidth,
+            0 if rows.resident else rows.parts,
+        )
+        self.d, self.terms = len(self.h), len(request.terms)
+        self.columns = {term.value for term in request.terms}
+        self.slowdown = 1.0 if request.single else 2.0
+        self.pair_cost = self.costs.pair * self.slowdown**2 * (0.8 + 0.2 * self.terms)
+        self._node_cost = self.terms * (self.costs.lattice_node + 4 * BLOCK * self.d * self.costs.multiply_add)
+        self.usual = design(request, usual_reach(request, self.total_weight))
+
+    def at_points(self, queries: Sketch) -> Choice | None:
+        m = len(queries)
+        gathering = self._window_cost(m, self.usual, self.terms)
+        spreading = 0.0 if self.earlier else self._window_cost(len(self.points), self.usual, len(self.columns))
+        if gathering + spreading + 3 * self.costs.call > self._tile_cost(m, 1.0):
+            return None
+        target = self._layout(queries, self.usual, self.usual.steps(self.h), len(self.points), gathering)
+        if target is None or not self._fits(target):
+            return None
+        if target.covers:
+            # Room about these queries and the rows lets the next call's queries use the same fields.
+            ends = (
+                np.minimum(queries.low, self.points.low) - ROOM * self.h,
+                np.maximum(queries.high, self.points.high) + ROOM * self.h,
+            )
+            roomy = layout.whole(
+                Sketch(queries.backend, queries.coordinates, ends), self.usual, target.frame.steps, self._node_cost
+            )
+            target = roomy if roomy and roomy.cost < target.cost + max(self.costs.call / 4, gathering / 20) else target
+        choice = self._choice(self.usual, m, target.frame.shape, target, gathering + target.cost)
+        return self._if_worthwhile(choice, m)
+
+    def on_grid(self, axes: Sequence[np.ndarray]) -> Choice | None:
+        """Most nodes of a grid can lie far from the data. A finer lattice reaches them for less than a careful pass."""
+        shape = tuple(len(axis) for axis in axes)
+        m = math.prod(shape)
+        choice = self._if_worthwhile(self._choice(self.usual, m, shape, None, 0.0), m)
+        # The outskirts of rows in chunks serve far nodes cheaply, so a finer lattice is not worth a second spread.
+        if choice is not None and not (self.chunks and choice.source is self.earlier):
+            careful = self.costs.ordered_point * (len(self.points) + m) + 5 * self.costs.call
+            reach = FULL_REACH
+            far = self._choice(design(self.request, reach, self.usual.footprint), m, shape, None, 0.0)
+            if far is None or far.cost > choice.cost + 1e-3:
+                reach = usual_reach(self.request, self.total_weight, self._farthest_node(axes))
+                far = self._choice(design(self.request, reach, self.usual.footprint), m, shape, None, 0.0)
+            if far is not None and far.cost < choice.cost + careful and self._merging_bytes(far.source) <= CHUNK_BYTES:
+                choice = far
+        return choice
+
+    def over_pairs(self) -> Choice | None:
+        """For a sum over all pairs of the sample, the spread is its own gather."""
+        return self._if_worthwhile(self._choice(self.usual, len(self.points), None, None, 0.0), len(self.points))
+
+    def _farthest_node(self, axes: Sequence[np.ndarray]) -> float:
+        ticks = [axis[np.linspace(0, len(axis) - 1, 7).astype(int)] for axis in axes]
+        nodes = np.stack(np.meshgrid(*ticks), axis=-1).reshape(-1, self.d)
+        probe = self.points.probe[probe_rows(len(self.points.probe), 512)]
+        return float(cdist(nodes / self.h, probe / self.h).min(axis=1).max())
+
+    def _choice(
+        self, wanted: Design, m: int, shape: tuple[int, ...] | None, target: Layout | None, cost: float
+    ) -> Choice | None:
+        n, cost = len(self.points), cost + 3 * self.costs.call
+        spreading = self._window_cost(n, wanted, len(self.columns))
+        choices, frame = [], target.frame if target else None
+        if (earlier := self.earlier) and earlier.design.serves(wanted) and self.columns <= earlier.fields.keys():
+            ratio = earlier.design.ratio_of(self.h, earlier.frame)
+            if ratio >= earlier.design.ratio and earlier.design.reach(ratio) >= wanted.reach(wanted.ratio) * 0.85:
+                choices.append(Choice(earlier.design, earlier, frame, cost + self._blur_cost(earlier.frame, shape)))
+                if choices[0].cost < cost + spreading:
+                    return choices[0]
+        source = self._layout(self.points, wanted, wanted.steps(self.h), m, spreading)
+        if source and earlier and source.cost * 1.5**self.d < spreading:
+            # A second spread means a search is on: leave it room to try narrower bandwidths.
+            source = self._layout(self.points, wanted, wanted.steps(self.h / 1.4), m, spreading)
+        if source and self._fits(source, target):
+            cells = min(n, math.prod(source.frame.shape) / CELL**self.d / 2)
+            spreading += cells * wanted.footprint**self.d * self.costs.cell_node * len(self.columns)
+            spreading += self.chunks * len(self.columns) * math.prod(source.frame.shape) * self.costs.lattice_node
+            choices.append(
+                Choice(wanted, source, frame, cost + spreading + source.cost + self._blur_cost(source.frame, shape))
+            )
+        return min(choices, key=lambda choice: choice.cost, default=None)
+
+    def _fits(self, *layouts: Layout | None) -> bool:
+        size = 8 * (self.terms + 3) * sum(math.prod(option.frame.shape) for option in layouts if option)
+        merging, free = self._merging_bytes(*layouts), self.points.backend.free_memory
+        return (size <= 2**26 or size <= free() * 0.75) and (merging <= 2**24 or merging <= free() / 2)
+
+    def _merging_bytes(self, *layouts: Layout | Spread | None) -> int:
+        """The total so far and one chunk's part are held at once."""
+        nodes = sum(math.prod(option.frame.shape) for option in layouts if option)
+        return 16 * len(self.columns) * nodes * bool(self.chunks)
+
+    def _if_worthwhile(self, choice: Choice | None, m: int) -> Choice | None:
+        if choice is None:
+            return None
+        box = TILE_BOX * self.h
+        if choice.cost < self._tile_cost(m, self.points.least_crowding(box)):
+            return choice
+        return choice if choice.cost < self._tile_cost(m, float(self.points.crowding(box).mean())) else None
+
+    def _layout(self, sketch: Sketch, wanted: Design, steps: np.ndarray, others: int, modest: float) -> Layout | None:
+        """Return the whole extent if its cost is ``modest``, else the cheaper of it and the dense parts."""
+        whole = layout.whole(sketch, wanted, steps, self._node_cost)
+        if whole and whole.cost <= modest + self.costs.call:
+            return whole
+        pairs = sketch.crowding(TILE_BOX * self.h) * others + LEAST_PAIRS
+        ordering = 3 * self.costs.call + self.costs.ordered_point * others / 4
+
+        def outside_cost(outside: np.ndarray) -> float:
+            return ordering + len(sketch) * float(
+                np.mean(outside * (pairs * self.pair_cost + 4 * self.costs.ordered_point))
+            )
+
+        parts = layout.dense_parts(sketch, wanted, steps, self._node_cost, outside_cost)
+        return min(filter(None, (whole, parts)), key=lambda option: option.cost, default=None)
+
+    def _window_cost(self, count: int, wanted: Design, columns: int) -> float:
+        per_column = wanted.footprint**self.d * self.costs.window_node * self.slowdown
+        return count * (self.costs.lattice_point + columns * per_column)
+
+    def _blur_cost(self, source: Frame, shape: tuple[int, ...] | None) -> float:
+        cost, sizes = 0.0, list(source.shape)
+        for k, count in enumerate(shape or source.shape):
+            length = 2 * self.usual.reach(self.usual.ratio) * self.h[k] / source.steps[k] + BLOCK * sizes[k] / count
+            length = length if is_banded(sizes[k], int(length)) else sizes[k]
+            sizes[k] = count
+            products = math.prod(sizes) * length * self.costs.multiply_add
+            cost += self.terms * (products + math.prod(sizes) * self.costs.lattice_node / 2)
+            cost += 2 * count * length * self.costs.lattice_node
+        return cost
+
+    def _tile_cost(self, m: int, crowding: float) -> float:
+        n, costs = len(self.points), self.costs
+        ordered = (
+            costs.ordered_point * (n + m)
+            + m * min(n, n * crowding * costs.overreach**self.d + LEAST_PAIRS) * self.pair_cost
+        )
+        overhead = costs.tiles_handicap + costs.call + self.chunks * (costs.call + m * costs.ordered_point)
+        return overhead + min(ordered + costs.call, n * m * self.pair_cost)

@@ -1,0 +1,243 @@
+"""The lattice's arithmetic: spread, blur, gather, and the rows that lie outside it."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukde.backends.protocol import Backend
+from gpukde.backends.values import ACCEPTED_SHARE, Array, Fields, Frame, Queries, Request, Sums
+from gpukde.geometry.images import Mirrors, mirrors_for
+from gpukde.geometry.whitening import DRIFT, Whitening
+from gpukde.rows import Rows, Sample
+from gpukde.rows.sample import Gathered, gathered
+from gpukde.rows.sketch import Sketch
+from gpukde.sums.nodes import Nodes
+from gpukde.sums.paths.lattice.blur import AxisBlur, blur
+from gpukde.sums.paths.lattice.design import FULL_REACH, Design, relative_error, window_tolerance
+from gpukde.sums.paths.lattice.layout import Layout
+from gpukde.sums.paths.magnitudes import as_part, known_magnitudes
+from gpukde.sums.paths.pairs import FLOOR_SHARE, Pairs
+
+# Grids are blurred in units of exp(−GRID_BOOST) along each axis, which keeps a density of 1e-300 clear of underflow.
+GRID_BOOST = 100.0
+
+
+class Spread(NamedTuple):
+    """Rows on a lattice: one field for each value column. ``rest`` holds the rows that lie outside it."""
+
+    design: Design
+    frame: Frame
+    fields: Fields
+    rest: Gathered
+
+
+class Blurred(NamedTuple):
+    """All the terms' fields, as number 0, ready to be gathered from."""
+
+    fields: Fields
+    rest: Gathered
+
+
+def spread(part: Sample, design: Design, layout: Layout, columns: Sequence[int]) -> Spread:
+    xp, frame = part.xp, layout.frame
+    fields = part.backend.spread(part.points, columns, frame) if len(part) else xp.zeros((len(columns), *frame.shape))
+    outside = () if layout.covers else xp.flatnonzero(frame.outside(part.coordinates, xp))
+    return Spread(
+        design, frame, Fields(zip(columns, fields, strict=True)), (part.take(outside),) if len(outside) else ()
+    )
+
+
+def merged(most: int, in_place: bool, first: Spread, second: Spread) -> Spread:
+    fields = first.fields if in_place else first.fields.mapped(lambda field: field.copy())
+    for column, field in second.fields.items():
+        fields[column] += field
+    return first._replace(fields=fields, rest=gathered(most, first.rest, second.rest))
+
+
+@dataclass(frozen=True, eq=False)
+class Lattice:
+    """One request's use of a spread on ``source``, in the coordinates after ``change``. It holds no device array."""
+
+    request: Request
+    change: Whitening | None
+    pairs: Pairs
+    mirrors: Mirrors | None
+    source: Frame
+    target: Frame | None
+    tail: float
+    total_weight: float
+    lightest: float
+
+    @staticmethod
+    def of(
+        rows: Rows, pairs: Pairs, request: Request, change: Whitening | None, design: Design, *frames: Frame | None
+    ) -> "Lattice":
+        domain, (source, target) = pairs.geometry.domain, (*frames, None)[:2]
+        mirrors = mirrors_for(domain, request, rows.sketch.extent) if domain else None
+        # Only a grid needs the least weight, and finding it takes a pass.
+        lightest = 1.0 if target else rows.lightest
+        return Lattice(request, change, pairs, mirrors, source, target, design.tail, rows.total_weight, lightest)  # type: ignore[arg-type]
+
+    @property
+    def single(self) -> bool:
+        return self.source.single or bool(self.target and self.target.single)
+
+    @functools.cached_property
+    def reach(self) -> float:
+        """The distance in bandwidths past which a pair is only known to weigh little."""
+        frames, h = filter(None, (self.source, self.target)), self.request.window.bandwidth
+        designs = {f: Design(window_tolerance(self.request), f.sharpness, f.footprint, 0.0, f.single) for f in frames}
+        return min(FULL_REACH, *(design.reach(design.ratio_of(h, frame)) for frame, design in designs.items()))
+
+    def blurred(self, backend: Backend, spread: Spread) -> Blurred:
+        fields = self._blur(backend, spread, [self.target] * len(self.source.steps), self.reach, 0.0)
+        return Blurred(
+            Fields({0: fields.astype(np.float32 if self.single else np.float64, order="C", copy=False)}), spread.rest
+        )
+
+    def at_points(
+        self,
+        backend: Backend,
+        blurred: Blurred,
+        queries: Queries,
+        left_out: Sample | None = None,
+        placed: Sketch | None = None,
+        all_rows: Sample | None = None,
+    ) -> Sums:
+        """Return a fast pass. Each query leaves out its row of ``left_out``. ``placed`` is the queries after `change`.
+
+        Queries outside the target are left to the careful pass, unless ``all_rows`` are at hand for a fast one.
+        """
+        xp, request, target = backend.xp, self.request, self.target
+        if blurred.rest is None or target is None or not len(queries):
+            return Sums.unknown(xp, len(request.terms), len(queries))
+        placed = placed or Sketch(
+            backend, self.change.place(xp, queries.coordinates) if self.change else queries.coordinates
+        )
+        x, floor = placed.coordinates, self._floor(0.0) + self._copies * self.pairs.count * self._underflow
+        scaled, inside = backend.gather(x, blurred.fields[0], target), target.holds(placed.extent)
+        plain = inside and not (blurred.rest or left_out is not None or self.change or request.keeps_digits)
+        if plain and floor <= float(scaled[0].min()) * (
+            ACCEPTED_SHARE * request.rtol - relative_error(request, self.single)
+        ):
+            return Sums(xp.zeros(len(x)), scaled)
+        sums, outside = self._estimated(backend, scaled, 0.0, floor), None if inside else target.outside(x, xp)
+        self._add_rest(blurred.rest, sums, None, x, outside)
+        if left_out is not None:
+            self._leave_out(sums, queries, left_out)
+        if self.change:
+            sums.error += (
+                abs(sums.total) * abs(x).max(axis=1) * (DRIFT * self.reach / float(request.window.bandwidth[0]))
+            )
+        if outside is not None and len(outside := xp.flatnonzero(outside)):
+            sums.error[outside] = math.inf  # type: ignore[index]
+            if all_rows is not None and not self.change:
+                sums.put(outside, self.pairs.fast(all_rows, queries.take(outside), [request])[0])
+        return sums
+
+    def on_grid(self, backend: Backend, spread: Spread, nodes: Nodes) -> Sums:
+        request, log_scale = self.request, -GRID_BOOST * len(nodes.axes)
+        scaled = self._blur(backend, spread, nodes.axes, self.reach, GRID_BOOST).reshape(len(request.terms), -1)
+        floor = self._floor(log_scale) + self._copies * self.total_weight * 1e-300 * math.exp(-log_scale - GRID_BOOST)
+        # A light point's window underflows where a far node needs it most.
+        if self.lightest * request.window.magnitudes.least < (1e-10 if self.single else 1e-200):
+            floor += self._copies * self.pairs.count * self._underflow * math.exp(-log_scale)
+        sums = self._estimated(backend, scaled, log_scale, floor)
+        for numbers, queries in nodes.batches() if spread.rest else ():
+            self._add_rest(spread.rest, sums, numbers, queries.coordinates, None)
+        return sums
+
+    def over_pairs(self, backend: Backend, spread: Spread) -> float:
+        """The spread is its own gather."""
+        [field] = self._blur(backend, spread, [self.source] * len(self.source.steps), min(self.reach, 12.0), 0.0)
+        return float(backend.xp.vdot(spread.fields[0], field))
+
+    @property
+    def _underflow(self) -> float:
+        """What a point's window can lose."""
+        return 1e-32 if self.single else 1e-290
+
+    @property
+    def _copies(self) -> int:
+        return math.prod(len(signs) + 1 for signs, _ in self.mirrors.maps.values()) if self.mirrors else 1
+
+    def _floor(self, log_scale: float) -> float:
+        """Return the most that pairs beyond the reach can weigh."""
+        each = math.exp(-0.5 * self.reach**2 - log_scale) * max(self.reach, 1) ** self.request.order
+        return self._copies * self.total_weight * each
+
+    def _blur(self, backend: Backend, spread: Spread, targets: Sequence[object], reach: float, boost: float) -> Array:
+        """Return the terms' fields at the targets, stacked."""
+        axes = [
+            AxisBlur(backend.xp, self.source, target, k, float(h), reach, self.tail, boost, self.mirrors)  # type: ignore[arg-type]
+            for k, (target, h) in enumerate(zip(targets, self.request.window.bandwidth, strict=True))
+        ]
+        fields = blur(spread.fields, axes, self.request.terms)
+        return fields[0][None] if len(fields) == 1 else backend.xp.stack(fields)
+
+    def _estimated(self, backend: Backend, scaled: Array, log_scale: float, floor: float) -> Sums:
+        xp, request = backend.xp, self.request
+        sums = Sums(xp.full(scaled.shape[1], log_scale), scaled, scaled[0] * relative_error(request, self.single))
+        with np.errstate(over="ignore"):
+            sums.error += floor / known_magnitudes(xp, sums, request, request.window.magnitudes.least)
+        return sums
+
+    def _add_rest(self, parts: Gathered, sums: Sums, index: Array | None, x: Array, skipped: Array | None) -> None:
+        """Add the rows outside the spread at ``x``. No mirror brings one nearer to a query, though a period may."""
+        if not parts:
+            return
+        rest, domain, reach = (
+            Sample.joined(parts),
+            self.pairs.geometry.domain,
+            self.reach * self.request.window.bandwidth,
+        )
+        xp, wraps = rest.xp, domain.periodic if domain else np.zeros(len(reach), bool)
+        near = xp.ones(len(x), dtype=bool) if wraps.any() else self.source.outside(x, xp, reach)
+        for k in np.flatnonzero(~wraps).tolist():
+            near &= (x[:, k] > rest.low[k] - reach[k]) & (x[:, k] < rest.high[k] + reach[k])
+        if len(near := xp.flatnonzero(near if skipped is None else near & ~skipped)):
+            known = sums.take(index := near if index is None else index[near])
+            queries = Queries(
+                x.take(near, axis=0), log_floor=known.log_total(xp) + math.log(FLOOR_SHARE if domain else 1)
+            )
+            [more] = replace(self.pairs, count=len(rest)).fast(rest, queries, [self.request])
+            sums.put(index, known.plus(as_part(xp, more, self.request)))
+
+    def _leave_out(self, sums: Sums, queries: Queries, rows: Sample) -> None:
+        """Subtract each query's row and its images. The error stays, so a query with little else to show misses."""
+        xp, request = rows.xp, self.request
+        if queries.own and not self.mirrors:
+            factors = [[1.0] + [0.0] * request.order] * len(self.source.steps)
+        else:
+            factors = [self._own_moments(queries, rows, k) for k in range(len(self.source.steps))]
+        for total, term in zip(sums.scaled, request.terms, strict=True):
+            if not (queries.own and term.axes and not self.mirrors):
+                total -= math.prod(powers[term.axes.count(k)] for k, powers in enumerate(factors)) * rows.amounts(
+                    term.value
+                )
+        if request.keeps_digits:
+            # The row's own value was rounded with the sum, and may swamp it. The estimate has room for a few times.
+            size = functools.reduce(xp.maximum, (abs(rows.amounts(term.value)) for term in request.terms if term.value))
+            excess = xp.maximum(size / known_magnitudes(xp, sums, request, request.window.magnitudes.usual) / 6 - 1, 0)
+            sums.error += math.prod(powers[0] for powers in factors) * excess * relative_error(request, request.single)
+
+    def _own_moments(self, queries: Queries, rows: Sample, k: int) -> list[Array]:
+        """Return, for each power, the sum of ``u^power G(u)`` along axis k over the images of each query's row."""
+        xp, h, q, x = rows.xp, float(self.request.window.bandwidth[k]), queries.coordinates, rows.coordinates
+        offsets = (x - q) @ xp.asarray(self.change.matrix[:, k]) if self.change else x[:, k] - q[:, k]
+        images = [(1.0, offsets)]
+        if (domain := self.pairs.geometry.domain) and k in domain.columns:
+            maps = zip(*domain.images(k, self.reach * h), strict=True)
+            images += [(sign, x[:, k] - (float(sign) * q[:, k] + float(offset))) for sign, offset in maps]
+        moments: list[Array] = [0.0] * (self.request.order + 1)
+        for sign, offsets in images:
+            u = xp.clip(offsets * (float(sign) / h), -37, 37)
+            weights = xp.exp(-0.5 * u * u)
+            moments = [
+                moment + weights * u**power if power else moment + weights for power, moment in enumerate(moments)
+            ]
+        return moments
