@@ -1,6 +1,7 @@
 """What local linear fits, standard errors, bounds and periods cost beside the plain estimators."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 from scipy.special import ndtr
@@ -84,6 +85,18 @@ class Bench:
         error = self.error(grid.values[0], expected, expected)
         yield Row(f"{name}, 512² grid, n = {self.n:,}", seconds, "plain density", plain, 1 / 2, error)
 
+    def matrix_grids(self):
+        shape = np.array([[1, 0.8], [0.8, 1]])
+        X, _, points, _, h = self.data(lambda size: self.rng.standard_normal(size) @ np.linalg.cholesky(shape).T)
+        y = self.engine.asarray(np.sin(X[:, 0]) + self.rng.normal(0, 0.3, self.n))
+        grids = {
+            "density": lambda h: KernelDensity(h, backend=self.backend).fit(points).pdf_grid(512),
+            "regression": lambda h: KernelRegression(h, backend=self.backend).fit(points, y).predict_grid(512),
+        }
+        for name, grid in grids.items():
+            plain, seconds = (self.time(partial(grid, bandwidth))[0] for bandwidth in (h, h * h * shape))
+            yield Row(f"matrix bandwidth, {name}, 512² grid, n = {self.n:,}", seconds, "a diagonal one", plain, 1 / 3)
+
     def cdf(self, d):
         X, Q, points, queries, h = self.data(self.rng.standard_normal, d)
         plain, _ = self.time(lambda: KernelDensity(h, backend=self.backend).fit(points).pdf(queries))
@@ -106,5 +119,6 @@ def rows(backend):
     yield from bench.density(
         "periods, uniform", rng.random, [np.positive, lambda x: x - 1, lambda x: x + 1], periods=[1, 1]
     )
+    yield from bench.matrix_grids()
     for d in (1, 2, 3):
         yield bench.cdf(d)

@@ -12,6 +12,7 @@ import numpy as np
 import gpukde
 from bench.table import Row, timed
 from gpukde.backends import get_backend
+from gpukde.sums.forcing import forced
 
 BLOCK = 10**7
 RTOL = 1e-5
@@ -108,7 +109,23 @@ def dask_row(n=800_000, m=10_000, d=6):
     return Row(case, seconds[2], "one worker", seconds[1], 1.6, error, met=met)
 
 
+def bounded_rows(backend, n=2 * 10**6):
+    import dask.array as da
+
+    X = np.random.default_rng(0).exponential(size=(n, 2))
+
+    def seconds(rows, bounds):
+        model = gpukde.KernelDensity(0.05, bounds=bounds, backend=backend)
+        return timed(lambda: model.fit(rows).cv_scores([0.05], "mlcv"), backend, budget=3)[0]
+
+    for name, rows in {"streamed": X, "on Dask's threads": da.from_array(X, (n // 8, 2))}.items():
+        with forced(backend, chunk_rows=n // 8):
+            bounded, plain = seconds(rows, [(0, None)] * 2), seconds(rows, None)
+        yield Row(f"cross-validation under bounds, n = {n:,} in 8 chunks, {name}", bounded, "no bounds", plain, 1 / 2)
+
+
 def rows(backend):
+    yield from bounded_rows(backend)
     if backend == "cuda":
         yield gpu_row()
         return

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukde.kernels import Gaussian, Profile, Scaled, Table, log_mass
+from gpukde.kernels import Gaussian, Profile, Scaled, Tabulated, log_mass
 from gpukde.names import as_lists
 
 
@@ -136,7 +136,7 @@ class Window:
     @property
     def log_volume(self) -> float:
         """``log(h^d c)``, the integral of a kernel's window."""
-        assert not isinstance(self.profile, Table)
+        assert not isinstance(self.profile, Tabulated)
         return log_determinant(self.bandwidth) + log_mass(self.profile, len(self.bandwidth), self.p)
 
     def with_part(self, part: Scaled) -> "Window":

@@ -74,7 +74,7 @@ class Power:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class Tabulated:
     """A piecewise cubic in ``√(1 − r)``, a variable in which self-convolutions are smooth up to their edge.
 
     ``cubics`` has shape (TABLE_PIECES, 4), highest power first, in each piece's own coordinate from 0 to 1.
@@ -96,7 +96,7 @@ class Table:
 
 
 Kernel = Gaussian | Power
-Profile = Gaussian | Power | Table
+Profile = Gaussian | Power | Tabulated
 
 
 class Scaled(NamedTuple):
@@ -139,7 +139,7 @@ def log_mass(kernel: Kernel, d: int, p: float = 2.0) -> float:
 def log_roughness(kernel: Kernel, d: int, p: float = 2.0) -> float:
     """Return ``log R(K) = log ∫ K²`` for the kernel scaled to unit mass."""
     _, square, width = kernel.squared()
-    assert not isinstance(square, Table)
+    assert not isinstance(square, Tabulated)
     return log_mass(square, d, p) + d * math.log(width) - 2 * log_mass(kernel, d, p)
 
 
@@ -167,7 +167,7 @@ def self_convolution(kernel: Kernel, d: int) -> tuple[Scaled, ...]:
         return tuple(Scaled(height, Power(1, b), width) for height, b, width in _LINE_CONVOLUTIONS[kernel])
     knots = np.arange(TABLE_PIECES + 1)
     overlap = _overlap(kernel, d, 2 * (1 - (knots / TABLE_PIECES) ** 2))
-    return (Scaled(1.0, Table(np.ascontiguousarray(CubicSpline(knots, overlap / overlap[-1]).c.T)), 2.0),)
+    return (Scaled(1.0, Tabulated(np.ascontiguousarray(CubicSpline(knots, overlap / overlap[-1]).c.T)), 2.0),)
 
 
 def _overlap(kernel: Power, d: int, shifts: np.ndarray) -> np.ndarray:

@@ -38,11 +38,6 @@ struct Queries {
     INLINE i64 excluded(i64 query) const { return exclude ? __ldg(exclude + query) : -1; }
 };
 
-template <int COUNT>
-struct Constant {
-    static constexpr int value = COUNT;
-};
-
 template <class Real>
 INLINE constexpr bool is_single() { return sizeof(Real) == 4; }
 

@@ -44,80 +44,146 @@ INLINE constexpr double axis_units(double unit) {
 // CHECKED looks at each pair, for a left-out row or a step's edge.
 enum Form { PLAIN, EXPANDED, CHECKED };
 
+// One warp's queries and sums. All its methods are inlined, so its arrays stay in registers.
 template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, int... TERMS>
-__global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
-    constexpr int T = sizeof...(TERMS), C = column_count<TERMS...>();
-    constexpr bool COMPACT = INNER != GAUSSIAN, STEP = COMPACT && INNER != TABLE && OUTER == 0;
-    constexpr bool MOMENTS = ((TERMS >= 16) || ...);
-    constexpr bool MAY_EXPAND = !COMPACT && NORM == EUCLIDEAN && B == 1 && !MOMENTS && D > 1;
-    constexpr int WIDTH = (D + C + MAY_EXPAND + 3) / 4 * 4;
-    constexpr double UNIT = COMPACT ? 1 : GAUSSIAN_UNIT;
+struct Tile {
+    static constexpr int T = sizeof...(TERMS), C = column_count<TERMS...>();
+    static constexpr bool COMPACT = INNER != GAUSSIAN, STEP = COMPACT && INNER != TABLE && OUTER == 0;
+    static constexpr bool MOMENTS = ((TERMS >= 16) || ...);
+    static constexpr bool MAY_EXPAND = !COMPACT && NORM == EUCLIDEAN && B == 1 && !MOMENTS && D > 1;
+    static constexpr int WIDTH = (D + C + MAY_EXPAND + 3) / 4 * 4;
+    static constexpr double UNIT = COMPACT ? 1 : GAUSSIAN_UNIT;
     // A Gaussian's weight is dropped below 2^-FARTHEST. Coordinates stop where their powers would overflow.
-    constexpr float FARTHEST = is_single<Real>() ? 100 : 900, EPSILON = roundoff<Real>() * (NORM == GENERAL ? 2.5f : 1);
-    constexpr Real LARGEST = NORM == GENERAL ? 1e6 : 1e15;
+    static constexpr float FARTHEST = is_single<Real>() ? 100 : 900, EPSILON = roundoff<Real>() * (NORM == GENERAL ? 2.5f : 1);
+    static constexpr Real LARGEST = NORM == GENERAL ? 1e6 : 1e15;
     enum { LOW, HIGH, CENTRE, SCALE };
 
-    __shared__ __align__(16) Real staged_points[WARPS][LEAF][WIDTH];
-    __shared__ double frames[WARPS][4][D];
-    const int lane = lane_index(), warp = threadIdx.x / 32;
-    auto& staged = staged_points[warp];
-    auto& frame = frames[warp];
-    const i64 first_slot = a.queries.first + (blockIdx.x * (i64)WARPS + warp) * (32 * R);
-    if (first_slot >= a.queries.stop) return;
-    const auto query = [&](int r) { return a.queries.at(min(first_slot + r * 32 + lane, a.queries.stop - 1)); };
-    const auto recentred = [&](double x, int k) { return clamp((Real)((x - frame[CENTRE][k]) * frame[SCALE][k]), -LARGEST, LARGEST); };
-    const Real p = a.window.p;
-
-    for (int k = 0; k < D; ++k) {
-        double low = infinity(), high = -infinity();
-        for (int r = 0; r < R; ++r) {
-            const double x = __ldg(a.queries.x + query(r) * D + k);
-            low = lesser(low, x);
-            high = greater(high, x);
-        }
-        low = warp_min(low);
-        high = warp_max(high);
-        if (lane == 0) {
-            frame[LOW][k] = low;
-            frame[HIGH][k] = high;
-            frame[CENTRE][k] = low / 2 + high / 2;
-            frame[SCALE][k] = UNIT * __ldg(a.window.inverses + k) / a.window.radius;
-        }
-    }
-    __syncwarp();
-
+    const TileArgs& a;
+    Real (&staged)[LEAF][WIDTH];
+    double (&frame)[4][D];
+    const i64 first_slot;
+    const int lane;
+    const Real p;
     // `offset` is a query's distance from the centre, `band` the error of a measure near one, `cut` the folded
     // distance past which the query needs no point.
     Real q[R][D], offset[R], band[R], cut[R], shift[R], narrowing[B];
     i64 excluded[R];
-    Real widest = 0;
-#pragma unroll
-    for (int r = 0; r < R; ++r) {
-        Real folded = 0;
-#pragma unroll
-        for (int k = 0; k < D; ++k) {
-            q[r][k] = recentred(__ldg(a.queries.x + query(r) * D + k), k);
-            folded = fold<NORM>(folded, q[r][k], p);
-        }
-        offset[r] = root<NORM>(folded, p);
-        const Real slack = EPSILON * (2 * offset[r] + 3 + D);
-        band[r] = offset[r] < LARGEST / 2 ? slack * (2 + slack) : (Real)infinity();
-        cut[r] = lift<NORM>(COMPACT ? 1 + band[r] : square_root((Real)FARTHEST), p);
-        excluded[r] = a.queries.excluded(query(r));
-        shift[r] = folded;
-        widest = fmax(widest, folded);
-    }
-    const bool expand = MAY_EXPAND && __all_sync(ALL_LANES, widest < (Real)a.expand_within);
-#pragma unroll
-    for (int r = 0; r < R; ++r) shift[r] = expand ? shift[r] : 0;
-#pragma unroll
-    for (int b = 0; b < B; ++b) narrowing[b] = INNER == GAUSSIAN || INNER == 2 ? a.narrowing[b] * a.narrowing[b] : a.narrowing[b];
-
+    bool expand;
     Real part[R][B][T] = {}, inside[R] = {}, visited = 0;
     double total[R][B][T] = {};
 
-    const auto add_leaf = [&](auto form, i64 leaf) {
-        constexpr int FORM = decltype(form)::value;
+    INLINE Tile(const TileArgs& a, Real (&staged)[LEAF][WIDTH], double (&frame)[4][D], i64 first_slot)
+        : a(a), staged(staged), frame(frame), first_slot(first_slot), lane(lane_index()), p(a.window.p) {
+        find_frame();
+        load_queries();
+    }
+
+    INLINE i64 query(int r) const { return a.queries.at(min(first_slot + r * 32 + lane, a.queries.stop - 1)); }
+
+    INLINE Real recentred(double x, int k) const { return clamp((Real)((x - frame[CENTRE][k]) * frame[SCALE][k]), -LARGEST, +LARGEST); }
+
+    INLINE void find_frame() {
+        for (int k = 0; k < D; ++k) {
+            double low = infinity(), high = -infinity();
+            for (int r = 0; r < R; ++r) {
+                const double x = __ldg(a.queries.x + query(r) * D + k);
+                low = lesser(low, x);
+                high = greater(high, x);
+            }
+            low = warp_min(low);
+            high = warp_max(high);
+            if (lane == 0) {
+                frame[LOW][k] = low;
+                frame[HIGH][k] = high;
+                frame[CENTRE][k] = low / 2 + high / 2;
+                frame[SCALE][k] = UNIT * __ldg(a.window.inverses + k) / a.window.radius;
+            }
+        }
+        __syncwarp();
+    }
+
+    INLINE void load_queries() {
+        Real widest = 0;
+#pragma unroll
+        for (int r = 0; r < R; ++r) {
+            Real folded = 0;
+#pragma unroll
+            for (int k = 0; k < D; ++k) {
+                q[r][k] = recentred(__ldg(a.queries.x + query(r) * D + k), k);
+                folded = fold<NORM>(folded, q[r][k], p);
+            }
+            offset[r] = root<NORM>(folded, p);
+            const Real slack = EPSILON * (2 * offset[r] + 3 + D);
+            band[r] = offset[r] < LARGEST / 2 ? slack * (2 + slack) : (Real)infinity();
+            cut[r] = lift<NORM>(COMPACT ? 1 + band[r] : square_root((Real)FARTHEST), p);
+            excluded[r] = a.queries.excluded(query(r));
+            shift[r] = folded;
+            widest = fmax(widest, folded);
+        }
+        expand = MAY_EXPAND && __all_sync(ALL_LANES, widest < (Real)a.expand_within);
+#pragma unroll
+        for (int r = 0; r < R; ++r) shift[r] = expand ? shift[r] : 0;
+#pragma unroll
+        for (int b = 0; b < B; ++b) narrowing[b] = INNER == GAUSSIAN || INNER == 2 ? a.narrowing[b] * a.narrowing[b] : a.narrowing[b];
+    }
+
+    INLINE double box_bound(int level, i64 box) const {
+        double folded = 0;
+#pragma unroll
+        for (int k = 0; k < D; ++k) {
+            const double gap = box_gap(a.boxes.level[level], entries_at(a.points.count, level), D, box, k, frame[LOW][k], frame[HIGH][k]);
+            folded = fold<NORM>(folded, gap * frame[SCALE][k], a.window.p);
+        }
+        return folded;
+    }
+
+    // A warp of scattered queries has a large box, so ask each query too. Lane k converts corner coordinate k.
+    INLINE bool is_needed(i64 leaf) const {
+        const int row = min(lane, 2 * D - 1);
+        const double stored = __ldg(a.boxes.level[0] + row * entries_at(a.points.count, 0) + leaf);
+        const Real corner = recentred(row < D ? stored : -stored, row % D);
+        Real folded[R] = {};
+#pragma unroll
+        for (int k = 0; k < D; ++k) {
+            const Real low = __shfl_sync(ALL_LANES, corner, k), high = __shfl_sync(ALL_LANES, corner, D + k);
+#pragma unroll
+            for (int r = 0; r < R; ++r) folded[r] = fold<NORM>(folded[r], q[r][k] - clamp(q[r][k], low, high), p);
+        }
+        bool needed = false;
+#pragma unroll
+        for (int r = 0; r < R; ++r) needed |= folded[r] <= cut[r];
+        return __any_sync(ALL_LANES, needed);
+    }
+
+    INLINE bool holds_excluded(i64 leaf) const {
+        bool held = false;
+#pragma unroll
+        for (int r = 0; r < R; ++r) held |= excluded[r] >> 5 == leaf;
+        return __any_sync(ALL_LANES, held);
+    }
+
+    // Puts this lane's point j of the leaf in shared memory: coordinates, weight, weighted values, squared length.
+    INLINE void stage(i64 leaf, i64 j, const double (&coordinates)[D], bool expanded) {
+        Real x[WIDTH] = {}, squares = 0;
+#pragma unroll
+        for (int k = 0; k < D; ++k) {
+            x[k] = recentred(coordinates[k], k);
+            squares = fma(x[k], x[k], squares);
+            if (expanded) x[k] *= -2;
+        }
+        if (MAY_EXPAND) x[WIDTH - 1] = squares;
+        x[D] = leaf * LEAF + lane > j ? 0 : a.points.weights ? (Real)__ldg(a.points.weights + j) : 1;
+#pragma unroll
+        for (int c = 1; c < C; ++c) x[D + c] = x[D] * (Real)__ldg(a.points.values + (a.columns[c] - 1) * a.points.count + j);
+        visited += x[D];
+        __syncwarp();
+#pragma unroll
+        for (int k = 0; k < WIDTH; ++k) staged[lane][k] = x[k];
+        __syncwarp();
+    }
+
+    template <int FORM>
+    INLINE void add_leaf(i64 leaf) {
 #pragma unroll(FORM == CHECKED || !is_single<Real>() || NORM == GENERAL ? 1 : R * B * T <= 8 ? 8 : 2)
         for (int j = 0; j < LEAF; ++j) {
             Real x[WIDTH];
@@ -144,9 +210,9 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
                 }
             }
         }
-    };
+    }
 
-    const auto flush = [&] {
+    INLINE void flush() {
 #pragma unroll
         for (int r = 0; r < R; ++r)
 #pragma unroll
@@ -156,11 +222,10 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
                     total[r][b][t] += part[r][b][t];
                     part[r][b][t] = 0;
                 }
-    };
+    }
 
-    // All the points together, each weighing less than skip_share * total / total_weight, cannot matter.
-    const float log_allowance = __log2f((float)(a.points.total_weight / a.skip_share));
-    const auto tighten = [&] {
+    // Returns the warp's folded distance past which points, all together, cannot matter beside the totals so far.
+    INLINE double tighten(float log_allowance) {
         float farthest = 0;
 #pragma unroll
         for (int r = 0; r < R; ++r) {
@@ -175,114 +240,82 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
             farthest = fmaxf(farthest, squared);
         }
         return (double)lift<NORM>((Real)fast_sqrt(__uint_as_float(~warp_min_bits(~__float_as_uint(farthest)))), p);
-    };
+    }
 
-    const auto box_bound = [&](int level, i64 box) {
-        double folded = 0;
-#pragma unroll
-        for (int k = 0; k < D; ++k) {
-            const double gap = box_gap(a.boxes.level[level], entries_at(a.points.count, level), D, box, k, frame[LOW][k], frame[HIGH][k]);
-            folded = fold<NORM>(folded, gap * frame[SCALE][k], a.window.p);
+    INLINE double error_estimate(int r, int b, double sum, int leaves) const {
+        // The rounding of 128 additions, which does not average out where points are tied.
+        double error = sum * (32 * roundoff<Real>());
+        const float off = offset[r] * a.narrowing[b];
+        // The offsets in a moment are rounded even where the weights are exact.
+        if (MOMENTS) error += sum * (2 * EPSILON * off);
+        if (COMPACT) {
+            error += inside[r] * (double)(band[r] * narrowing[b]) * (INNER == TABLE ? 2 : 0.25f * INNER * OUTER);
+            if (!STEP && band[r] > 0.01f) error = infinity();
+            if (a.points.weights && is_single<Real>()) error += leaves * (LEAF * 1e-37);
+            return error;
         }
-        return folded;
-    };
+        // Weights below this are lost to underflow, or to the cut at FARTHEST. A moment weighs them more.
+        const double floor = blockIdx.y ? 0 : a.points.count * exp2(-(double)FARTHEST) * (MOMENTS ? 4 * FARTHEST * FARTHEST : 1);
+        // By Jensen's inequality the pairs' mean measure is at most log2(visited weight / sum).
+        const float far = sqrtf(clamp((float)(log2((double)visited) - log2(sum)), 0.f, +FARTHEST));
+        const float rounding = expand ? (0.8f + D / 50.f) * ((off + far) * (off + far) + off * off) : far * (1.2f * off + (1 + D / 10.f) * far);
+        error += sum * (EPSILON * rounding + a.skip_share) + floor;
+        // Past a percent the sum is no guide to its own error.
+        return EPSILON * off > 3e-4f || !(band[r] < 1) ? infinity() : error;
+    }
 
-    // A warp of scattered queries has a large box, so ask each query too. Lane k converts corner coordinate k.
-    const auto is_needed = [&](i64 leaf) {
-        const int row = min(lane, 2 * D - 1);
-        const double stored = __ldg(a.boxes.level[0] + row * entries_at(a.points.count, 0) + leaf);
-        const Real corner = recentred(row < D ? stored : -stored, row % D);
-        Real folded[R] = {};
+    INLINE void write(int leaves, bool stopped_short) {
+        visited = warp_sum(visited);
 #pragma unroll
-        for (int k = 0; k < D; ++k) {
-            const Real low = __shfl_sync(ALL_LANES, corner, k), high = __shfl_sync(ALL_LANES, corner, D + k);
+        for (int r = 0; r < R; ++r) {
+            if (first_slot + r * 32 + lane >= a.queries.stop) break;
+            if (stopped_short) a.queries.unfinished[first_slot + r * 32 + lane] = true;
+            const double scale = MAY_EXPAND ? halvings(shift[r]) : 1;
 #pragma unroll
-            for (int r = 0; r < R; ++r) folded[r] = fold<NORM>(folded[r], q[r][k] - clamp(q[r][k], low, high), p);
+            for (int b = 0; b < B; ++b) {
+                const double sum = total[r][b][0] * scale, error = error_estimate(r, b, sum, leaves);
+                const i64 m = a.queries.count, i = query(r);
+                if (error != 0) atomicAdd(a.error + b * m + i, error);
+                int t = 0;
+                if (sum != 0) ((atomicAdd(a.sums + (b * T + t) * m + i, total[r][b][t] * scale * axis_units<TERMS / 16>(UNIT)), ++t), ...);
+            }
         }
-        bool needed = false;
-#pragma unroll
-        for (int r = 0; r < R; ++r) needed |= folded[r] <= cut[r];
-        return __any_sync(ALL_LANES, needed);
-    };
+    }
+};
 
-    const auto holds_excluded = [&](i64 leaf) {
-        bool held = false;
-#pragma unroll
-        for (int r = 0; r < R; ++r) held |= excluded[r] >> 5 == leaf;
-        return __any_sync(ALL_LANES, held);
-    };
+template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, int... TERMS>
+__global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
+    using Own = Tile<Real, INNER, OUTER, NORM, D, R, B, TERMS...>;
+    __shared__ __align__(16) Real staged[WARPS][LEAF][Own::WIDTH];
+    __shared__ double frames[WARPS][4][D];
+    const int warp = threadIdx.x / 32;
+    const i64 first_slot = a.queries.first + (blockIdx.x * (i64)WARPS + warp) * (32 * R);
+    if (first_slot >= a.queries.stop) return;
+    Own tile(a, staged[warp], frames[warp], first_slot);
 
+    // All the points together, each weighing less than skip_share * total / total_weight, cannot matter.
+    const float log_allowance = __log2f((float)(a.points.total_weight / a.skip_share));
+    const auto bound = [&](int level, i64 box) { return tile.box_bound(level, box); };
     Walk walk(a.points.count, a.boxes.depth, a.queries.most_leaves);
-    double limit = COMPACT ? 1 : lift<NORM>(sqrt((double)FARTHEST), a.window.p);
+    double limit = Own::COMPACT ? 1 : lift<NORM>(sqrt((double)Own::FARTHEST), a.window.p);
     int leaves = 0;
-    for (i64 leaf; walk.next(box_bound, limit, leaf);) {
-        const i64 j = min(leaf * LEAF + lane, a.points.count - 1);
+    for (i64 leaf; walk.next(bound, limit, leaf);) {
+        const i64 j = min(leaf * LEAF + tile.lane, a.points.count - 1);
         double coordinates[D];
 #pragma unroll
         for (int k = 0; k < D; ++k) coordinates[k] = __ldg(a.points.x + j * a.points.row_step + k * a.points.axis_step);
-        if (a.boxes.depth && !expand && !is_needed(leaf)) continue;
-        const bool checked = STEP || (a.queries.exclude && holds_excluded(leaf));
-        const bool expanded = expand && !checked;
-
-        Real x[WIDTH] = {}, squares = 0;
-#pragma unroll
-        for (int k = 0; k < D; ++k) {
-            x[k] = recentred(coordinates[k], k);
-            squares = fma(x[k], x[k], squares);
-            if (expanded) x[k] *= -2;
-        }
-        if (MAY_EXPAND) x[WIDTH - 1] = squares;
-        x[D] = leaf * LEAF + lane > j ? 0 : a.points.weights ? (Real)__ldg(a.points.weights + j) : 1;
-#pragma unroll
-        for (int c = 1; c < C; ++c) x[D + c] = x[D] * (Real)__ldg(a.points.values + (a.columns[c] - 1) * a.points.count + j);
-        visited += x[D];
-        __syncwarp();
-#pragma unroll
-        for (int k = 0; k < WIDTH; ++k) staged[lane][k] = x[k];
-        __syncwarp();
-
-        if (checked) add_leaf(Constant<CHECKED>(), leaf);
-        else if (MAY_EXPAND && expanded) add_leaf(Constant<EXPANDED>(), leaf);
-        else if (!STEP) add_leaf(Constant<PLAIN>(), leaf);
+        if (a.boxes.depth && !tile.expand && !tile.is_needed(leaf)) continue;
+        const bool checked = Own::STEP || (a.queries.exclude && tile.holds_excluded(leaf));
+        const bool expanded = tile.expand && !checked;
+        tile.stage(leaf, j, coordinates, expanded);
+        if (checked) tile.template add_leaf<CHECKED>(leaf);
+        else if (Own::MAY_EXPAND && expanded) tile.template add_leaf<EXPANDED>(leaf);
+        else if (!Own::STEP) tile.template add_leaf<PLAIN>(leaf);
         if (++leaves % 4 == 0) {
-            flush();
-            if (!COMPACT && a.boxes.depth && (leaves <= 16 || leaves % 32 == 0)) limit = tighten();
+            tile.flush();
+            if (!Own::COMPACT && a.boxes.depth && (leaves <= 16 || leaves % 32 == 0)) limit = tile.tighten(log_allowance);
         }
     }
-    flush();
-
-    visited = warp_sum(visited);
-    // Weights below this are lost to underflow, or to the cut at FARTHEST. A moment weighs them more.
-    const double floor = blockIdx.y ? 0 : a.points.count * exp2(-(double)FARTHEST) * (MOMENTS ? 4 * FARTHEST * FARTHEST : 1);
-#pragma unroll
-    for (int r = 0; r < R; ++r) {
-        if (first_slot + r * 32 + lane >= a.queries.stop) break;
-        if (walk.stopped_short()) a.queries.unfinished[first_slot + r * 32 + lane] = true;
-        const double scale = MAY_EXPAND ? halvings(shift[r]) : 1;
-#pragma unroll
-        for (int b = 0; b < B; ++b) {
-            const double sum = total[r][b][0] * scale;
-            // The rounding of 128 additions, which does not average out where points are tied.
-            double error = sum * (32 * roundoff<Real>());
-            const float off = offset[r] * a.narrowing[b];
-            // The offsets in a moment are rounded even where the weights are exact.
-            if (MOMENTS) error += sum * (2 * EPSILON * off);
-            if (COMPACT) {
-                error += inside[r] * (double)(band[r] * narrowing[b]) * (INNER == TABLE ? 2 : 0.25f * INNER * OUTER);
-                if (!STEP && band[r] > 0.01f) error = infinity();
-                if (a.points.weights && is_single<Real>()) error += leaves * (LEAF * 1e-37);
-            } else {
-                // By Jensen's inequality the pairs' mean measure is at most log2(visited weight / sum).
-                const float far = sqrtf(clamp((float)(log2((double)visited) - log2(sum)), 0.f, FARTHEST));
-                const float rounding = expand ? (0.8f + D / 50.f) * ((off + far) * (off + far) + off * off) : far * (1.2f * off + (1 + D / 10.f) * far);
-                error += sum * (EPSILON * rounding + a.skip_share) + floor;
-                // Past a percent the sum is no guide to its own error.
-                if (EPSILON * off > 3e-4f || !(band[r] < 1)) error = infinity();
-            }
-            const i64 m = a.queries.count, i = query(r);
-            if (error != 0) atomicAdd(a.error + b * m + i, error);
-            int t = 0;
-            if (sum != 0) ((atomicAdd(a.sums + (b * T + t) * m + i, total[r][b][t] * scale * axis_units<TERMS / 16>(UNIT)), ++t), ...);
-        }
-    }
+    tile.flush();
+    tile.write(leaves, walk.stopped_short());
 }

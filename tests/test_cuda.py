@@ -3,15 +3,17 @@
 import io
 import re
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from gpukde import KernelDensity
 from gpukde.backends.cuda import device, pacing
 from gpukde.backends.cuda.backend import CudaBackend
+from gpukde.sums.forcing import forced
 from tests import oracle
 from tests.conftest import use_as_cuda
-from tests.harness import HostDevice
+from tests.harness import HostDevice, arrays
 
 # Every value of every template parameter that selects code appears here.
 PROFILES = ["0,0", "2,1", "1,1", "2,0", "2,2", "2,4", "1,9", "3,0"]
@@ -94,6 +96,19 @@ def test_a_job_in_many_launches_gives_the_same_answer(backend, take_path, monkey
     assert_allclose(KernelDensity(h, backend=backend).fit(X).score_samples(Q), oracle.log_density(Q, X, h), atol=1e-5)
 
 
+def test_a_second_pdf_at_new_queries_is_few_device_operations(monkeypatch, rng):
+    use_as_cuda(monkeypatch, CudaBackend(HostDevice()))
+    X, Q = rng.normal(size=(2000, 2)), rng.normal(size=(140_000, 2)) / 2
+    with forced("cuda", "lattice"):
+        model = KernelDensity(0.3, backend="cuda").fit(X)
+        model.pdf(X)
+        monkeypatch.setattr(arrays, "operations", operations := [])
+        found = model.pdf(Q)
+
+    assert len(operations) <= 10, operations
+    assert_allclose(np.log(found[:50]), oracle.log_density(Q[:50], X, 0.3), atol=1e-5)
+
+
 FAULTS = {
     "a missing warp barrier": ("tiles", 2, "staged[lane][k] = x[k];\n        __syncwarp();", "staged[lane][k] = x[k];"),
     "a missing block barrier": (
@@ -108,7 +123,7 @@ FAULTS = {
         "load_queries(chunk);\n            __syncthreads();",
         "load_queries(chunk);",
     ),
-    "a read past the end": ("tiles", 2, "min(leaf * LEAF + lane, a.points.count - 1)", "leaf * LEAF + lane"),
+    "a read past the end": ("tiles", 2, "min(leaf * LEAF + tile.lane, a.points.count - 1)", "leaf * LEAF + tile.lane"),
     "a wrong index": ("linear", 2, "line_start + node * stride", "line_start + (node ^ 1) * stride"),
 }
 

@@ -125,3 +125,36 @@ def test_the_matrix_of_weights_never_exists(rng):
     tracemalloc.stop()
 
     assert peak < 12_000**2
+
+
+@pytest.mark.parametrize("rtol", [1e-5, 1e-9])
+@pytest.mark.parametrize(("d", "far"), [(2, 0), (2, 40), (3, 0)])
+def test_a_matrix_goes_to_a_grid_by_the_lattice_alone(backend, take_path, paths, rng, d, far, rtol):
+    take_path("lattice")
+    shape = np.array([[1, -0.9, 0.3], [-0.9, 1, -0.5], [0.3, -0.5, 1]])[:d, :d] * np.outer(*[[1, 30, 0.1][:d]] * 2)
+    X, h = rng.multivariate_normal(np.full(d, 1e3), shape, 500), shape * 0.2 * (d - 1)
+    X[:100, 1] += far * 30
+    axes = [np.sort(rng.uniform(x.min(), x.max(), 24 - 5 * d)) for x in X.T]
+    nodes = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, d)
+
+    grid = KernelDensity(h, rtol=rtol, backend=backend).fit(X).pdf_grid(axes)
+
+    assert_allclose(grid.values.ravel(), np.exp(oracle.log_density(nodes, X, h)), rtol=rtol, atol=1e-300)
+    assert paths()[:2] == ["lattice", "spread"]
+    y = X[:, 0] - 1e3
+    assert_allclose(
+        KernelRegression(h, rtol=rtol, backend=backend).fit(X, y).predict_grid(axes).values.ravel(),
+        oracle.regression(nodes, X, y, h),
+        atol=3 * rtol,
+    )
+
+
+def test_a_second_call_at_new_queries_neither_spreads_nor_blurs(backend, take_path, paths, rng):
+    take_path("lattice")
+    X, Q = rng.normal(size=(500, 2)), rng.normal(size=(100, 2)) / 2
+    model = KernelDensity(0.4, backend=backend).fit(X)
+    model.pdf(X)
+    blurred, _ = model.model_.plan.rows.kept["blur"], paths()
+
+    assert_allclose(model.pdf(Q), np.exp(oracle.log_density(Q, X, 0.4)), rtol=1e-5)
+    assert (paths(), model.model_.plan.rows.kept["blur"]) == (["lattice"], blurred)

@@ -16,7 +16,7 @@ NUMERIC = re.compile(r"\s*[+−-]?[.,]?\d")
 csv.field_size_limit(2**21)
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     """The rows start below line ``above``."""
 
     separator: str
@@ -28,8 +28,8 @@ def lines_of(text: str) -> Iterator[str]:
     return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
-def find_layout(path: Path, text: str, wanted: Sequence[str]) -> Layout:
-    """Return the layout of the line that names most of the wanted columns: of equals, the last above any data."""
+def find_dialect(path: Path, text: str, wanted: Sequence[str]) -> Dialect:
+    """Return the dialect of the line that names most of the wanted columns: of equals, the last above any data."""
     lines = list(islice(lines_of(text), HEADER_WITHIN_LINES))
     by_number, best, most, data_below = all(re.fullmatch(r"[\d.]+", name) for name in wanted), None, (-1, 0), False
     for above, line in enumerate(lines):
@@ -41,11 +41,11 @@ def find_layout(path: Path, text: str, wanted: Sequence[str]) -> Layout:
             is_header = not all(numeric) or cells == [str(k) for k in range(len(cells))]
             if by_number and any(numeric) and line[0] != "#" and max(most[0], found * is_header) < len(wanted):
                 separator = next(iter(present), " ")
-                return Layout(separator, [str(k + 1) for k in range(len(_cells(line, separator)))], above)
+                return Dialect(separator, [str(k + 1) for k in range(len(_cells(line, separator)))], above)
             # Where a name is mistyped, the message lists the line with most words.
             score = found, 0 if found == len(wanted) or separator == " " else numeric.count(False)
             if is_header and (score > most or (score == most and not data_below and best and best.above <= above)):
-                best, most, data_below = Layout(separator, cells, above + reader.line_num), score, False
+                best, most, data_below = Dialect(separator, cells, above + reader.line_num), score, False
         if best and best.above <= above and len(cells := _cells(line, best.separator)) >= len(best.header):
             data_below |= any(re.search(r"\d", cell) for cell in cells)
         if data_below and most[0] == len(wanted):
@@ -57,11 +57,11 @@ def find_layout(path: Path, text: str, wanted: Sequence[str]) -> Layout:
     return best
 
 
-def numbered_rows(path: Path, text: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+def numbered_rows(path: Path, text: str, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
     """Yield each row's line and then its cells. Refuse a row that does not fit, or that quotes have swallowed."""
-    separator, width, line = layout.separator, len(layout.header), layout.above + 1
-    named = max((k for k, name in enumerate(layout.header) if name.strip()), default=0) + 1
-    reader = _reader(islice(lines_of(text), layout.above, None), separator, strict=True)
+    separator, width, line = dialect.separator, len(dialect.header), dialect.above + 1
+    named = max((k for k, name in enumerate(dialect.header) if name.strip()), default=0) + 1
+    reader = _reader(islice(lines_of(text), dialect.above, None), separator, strict=True)
     try:
         for cells in reader:
             if (len(cells) < named and "".join(cells).strip()) or "".join(cells[width:]).strip():
@@ -69,8 +69,8 @@ def numbered_rows(path: Path, text: str, layout: Layout) -> Iterator[tuple[int, 
                     f"{path}, line {line}: the table has {width} columns, and the row {separator.join(cells)[:60]!r} "
                     f"has {len(cells)}. Mend or remove it; a cell that holds {separator!r} needs quotes."
                 )
-            last = layout.above + reader.line_num
-            if last > line and sum(_is_row(part, layout) for part in separator.join(cells).split("\n")) > 1:
+            last = dialect.above + reader.line_num
+            if last > line and sum(_is_row(part, dialect) for part in separator.join(cells).split("\n")) > 1:
                 raise csv.Error(f"it takes in the rows down to line {last}")
             if len(cells) > 1 or named == 1:
                 yield line, (cells + [""] * width)[:width]
@@ -79,9 +79,9 @@ def numbered_rows(path: Path, text: str, layout: Layout) -> Iterator[tuple[int, 
         raise ValueError(f"{path}, line {line}: a quote is not closed ({failure}). Remove or double it.") from None
 
 
-def _is_row(line: str, layout: Layout) -> bool:
-    cells = line.split(layout.separator)
-    return len(cells) == len(layout.header) and any(map(NUMERIC.match, cells))
+def _is_row(line: str, dialect: Dialect) -> bool:
+    cells = line.split(dialect.separator)
+    return len(cells) == len(dialect.header) and any(map(NUMERIC.match, cells))
 
 
 def _cells(line: str, separator: str) -> list[str]:

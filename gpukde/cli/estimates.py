@@ -26,7 +26,7 @@ def matrix(columns: Sequence[Column]) -> np.ndarray:
 
 
 @dataclass
-class Places:
+class QueryPoints:
     """The rows of a file, or with ``on_grid`` the axes of a grid. Either way ``x`` has an entry for each column.
 
     ``averaged`` is whether a density there is the mean over each node's cell.
@@ -61,8 +61,8 @@ class Places:
 
 
 def estimate(
-    model: Any, x: Sequence[Column], at: Places | None, asked: Sequence[Axis] | None
-) -> tuple[Places, np.ndarray]:
+    model: Any, x: Sequence[Column], at: QueryPoints | None, asked: Sequence[Axis] | None
+) -> tuple[QueryPoints, np.ndarray]:
     """Return where the model was evaluated, and its (outputs, places) densities, predictions or class numbers."""
     at_points, on_axes = (model.pdf, model.pdf_grid) if hasattr(model, "pdf") else (model.predict, model.predict_grid)
     if at is not None:
@@ -73,7 +73,7 @@ def estimate(
         raise ValueError(f"--grid has {nodes:,} nodes, needing {needed / 2**30:,.0f} GiB. Use fewer nodes, or --at.")
     grid = _grid(on_axes, x, asked)
     axes = [Column(c.name, axis, kind) for c, axis, kind in zip(x, grid.axes, shown_kinds(model, x), strict=True)]
-    return Places(axes, True, grid.averaged), grid.values.reshape(nodes, -1).T
+    return QueryPoints(axes, True, grid.averaged), grid.values.reshape(nodes, -1).T
 
 
 def _grid(on_axes: Callable[..., Grid], x: Sequence[Column], asked: Sequence[Axis]) -> Grid:
@@ -103,7 +103,7 @@ def _round_times(axis: np.ndarray, column: Column) -> np.ndarray:
 
 
 def density_columns(
-    model: Any, places: Places, found: np.ndarray, log: bool = False, cdf: bool = False
+    model: Any, places: QueryPoints, found: np.ndarray, log: bool = False, cdf: bool = False
 ) -> list[Column]:
     unit = units.volume(shown_kinds(model, places.x))
     columns = [Column("density", unit * found[0])]
@@ -118,7 +118,7 @@ def density_columns(
 
 def regression_columns(
     model: Any,
-    places: Places,
+    places: QueryPoints,
     found: np.ndarray,
     y: Sequence[Column],
     std: bool = False,
@@ -149,7 +149,7 @@ def regression_columns(
     return [Column(label, row) for label, row in zip(labels, values, strict=True)]
 
 
-def class_columns(model: Any, places: Places, found: np.ndarray, y: Column) -> list[Column]:
+def class_columns(model: Any, places: QueryPoints, found: np.ndarray, y: Column) -> list[Column]:
     assert y.classes is not None
     shares = places.evaluate(model.predict_proba, model.predict_proba_grid)
     return [

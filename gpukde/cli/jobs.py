@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpukde.cli import estimates, options, units, writing
-from gpukde.cli.estimates import Places, matrix
+from gpukde.cli.estimates import QueryPoints, matrix
 from gpukde.cli.machine import usable_backend
 from gpukde.cli.messages import say
 from gpukde.cli.names import listing
@@ -145,7 +145,7 @@ def _read_training_rows(job: Job) -> tuple[list[Column], list[Column], Column | 
     return x, y, weights[0] if weights else None, forms, note
 
 
-def _read_places(job: Job, path: Path, x: Sequence[Column], forms: Forms) -> tuple[Places, list[Column]]:
+def _read_places(job: Job, path: Path, x: Sequence[Column], forms: Forms) -> tuple[QueryPoints, list[Column]]:
     columns, others, *_ = read_columns(path, [(column.name, "x") for column in x], forms, whole=True)
     for found, fitted in zip(columns, x, strict=True):
         if found.kind != fitted.kind and not np.isnan(found.values).all():
@@ -154,7 +154,7 @@ def _read_places(job: Job, path: Path, x: Sequence[Column], forms: Forms) -> tup
                 f"but {KIND_NAMES[found.kind]} in {path}."
             )
     columns = [replace(found, kind=fitted.kind) for found, fitted in zip(columns, x, strict=True)]
-    return Places(columns, on_grid=False), others
+    return QueryPoints(columns, on_grid=False), others
 
 
 def _fitted(model: Any, x: Sequence[Column], y: Sequence[Column], weights: Column | None) -> Any:
@@ -172,7 +172,13 @@ def _fitted(model: Any, x: Sequence[Column], y: Sequence[Column], weights: Colum
 
 
 def _summarise(
-    job: Job, model: Any, x: Sequence[Column], y: Sequence[Column], left_out: str, places: Places, seconds: np.ndarray
+    job: Job,
+    model: Any,
+    x: Sequence[Column],
+    y: Sequence[Column],
+    left_out: str,
+    places: QueryPoints,
+    seconds: np.ndarray,
 ) -> None:
     lines = {"rows": f"{len(x[0].values):,} used{left_out}"}
     if places.on_grid:

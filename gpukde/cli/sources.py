@@ -16,7 +16,7 @@ import numpy as np
 from python_calamine import CalamineError, CalamineWorkbook
 
 from gpukde.cli.database import Connection, database, literal, local_file
-from gpukde.cli.delimited import HEADER_WITHIN_LINES, find_layout, numbered_rows
+from gpukde.cli.delimited import HEADER_WITHIN_LINES, find_dialect, numbered_rows
 from gpukde.cli.names import found_count
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -58,13 +58,13 @@ class TextSource(Source):
 
     def __init__(self, path: Path, connection: Connection, wanted: Sequence[str], scratch: Path) -> None:
         text, file = _workbook_text(path, wanted) if path.suffix.lower() in WORKBOOKS else _text(path)
-        self.text, self.layout, self.tidy = text, find_layout(path, text, wanted), scratch / "tidy.csv"
-        self.separator, self.ending = self.layout.separator, text[-4000:]
+        self.text, self.dialect, self.tidy = text, find_dialect(path, text, wanted), scratch / "tidy.csv"
+        self.separator, self.ending = self.dialect.separator, text[-4000:]
         if file is None:
             (file := scratch / "text.csv").write_text(text, encoding="utf-8", newline="")
         last = text.count("\n") + 1 - (len(self.ending) - len(self.ending.rstrip("\n")))
-        self.lines = range(self.layout.above + 1, last + 1)
-        super().__init__(path, connection, self._table(file, self.layout.above), self.layout.header)
+        self.lines = range(self.dialect.above + 1, last + 1)
+        super().__init__(path, connection, self._table(file, self.dialect.above), self.dialect.header)
 
     def select(self, expressions: Sequence[str], clause: str = "") -> list[np.ndarray]:
         if not self.tidy.exists():
@@ -75,14 +75,14 @@ class TextSource(Source):
             self.lines = []
             with self.tidy.open("w", encoding="utf-8", newline="") as file:
                 writer = csv.writer(file, delimiter=self.separator, lineterminator="\n")
-                for line, cells in numbered_rows(self.path, self.text, self.layout):
+                for line, cells in numbered_rows(self.path, self.text, self.dialect):
                     self.lines.append(line)
                     writer.writerow(cells)
             self._show(self._table(self.tidy, 0))
         return super().select(expressions, clause)
 
     def _table(self, path: Path, skipped: int) -> str:
-        columns = ", ".join(f"c{k}: 'VARCHAR'" for k in range(len(self.layout.header)))
+        columns = ", ".join(f"c{k}: 'VARCHAR'" for k in range(len(self.dialect.header)))
         return (
             f"read_csv({local_file(path, self.tidy.parent)}, columns = {{{columns}}}, skip = {skipped}, "
             f"delim = {literal(self.separator)}, compression = 'none', quote = '\"', escape = '\"', header = false, "

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukde.backends.values import Array, Extent, Queries, Request
-from gpukde.bandwidth import whitening
+from gpukde.bandwidth import column_widths, whitening
 
 # The change moves a sum by about this share, times a query's distances from the centre and from the data.
 DRIFT = 2e-15
@@ -19,9 +19,14 @@ class Whitening(NamedTuple):
     matrix: np.ndarray
 
     @staticmethod
-    def matrix_for(bandwidth: np.ndarray) -> np.ndarray:
+    def matrix_for(bandwidth: np.ndarray, triangular: bool) -> np.ndarray:
+        """A ``triangular`` one turns the axes of `whitening`, so it serves Euclidean windows with no moments."""
         matrix = whitening(bandwidth)
-        return matrix / matrix[0, 0]
+        if not triangular:
+            return matrix / matrix[0, 0]
+        widths = column_widths(bandwidth)
+        root = np.linalg.cholesky(bandwidth / widths / widths[:, None])
+        return np.triu(np.linalg.inv(root).T) / widths[:, None] / matrix[0, 0]
 
     def place(self, xp: Any, coordinates: Array) -> Array:
         return (coordinates - xp.asarray(self.centre)) @ xp.asarray(self.matrix)

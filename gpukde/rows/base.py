@@ -132,15 +132,19 @@ class Rows(ABC):
         self.kept[name] = value
         return value
 
-    def whitened(self, bandwidth: np.ndarray) -> tuple[Whitening, Self]:
+    def whitened(self, bandwidth: np.ndarray, triangular: bool = False) -> tuple[Whitening, Self]:
         """Return the change that makes a matrix bandwidth round, and the rows after it."""
-        matrix = Whitening.matrix_for(bandwidth)
+        matrix = Whitening.matrix_for(bandwidth, triangular)
 
         def make() -> tuple[Whitening, Self]:
             change = Whitening(np.median(self.sketch.probe, axis=0), matrix)
             return change, self.moved(change)
 
-        return self.keep("whitened", make, lambda kept: np.allclose(kept[0].matrix, matrix, rtol=1e-14, atol=0))
+        return self.keep(
+            "sheared" if triangular else "whitened",
+            make,
+            lambda kept: np.allclose(kept[0].matrix, matrix, rtol=1e-14, atol=0),
+        )
 
 
 def _totals(part: Any, numbers: Callable[[Any, Any], Sequence[Array]]) -> np.ndarray | float:

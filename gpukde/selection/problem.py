@@ -58,7 +58,7 @@ class Problem:
         return len(self.plan.rows.low)
 
     @property
-    def measured(self) -> bool:
+    def by_distances(self) -> bool:
         return self.distance_range is not None
 
     @property

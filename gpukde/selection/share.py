@@ -29,7 +29,7 @@ def affordable_rows(problem: Problem, evaluations: float) -> int:
     costs, seconds = sample.backend.costs, SECONDS / evaluations / problem.plan.geometry.slowdown
     fields = 1 if sample.points.values is None else 1 + len(sample.points.values)
     rows = math.sqrt(seconds / (costs.pair * (0.8 + 0.2 * fields) + d * costs.pair_axis))
-    if d < 3 and not problem.measured:
+    if d < 3 and not problem.by_distances:
         # A search takes in windows too narrow for a lattice, whose sums cost about as much as ordering the rows.
         rows = max(rows, seconds / (d * costs.ordered_point * (0.8 + 0.2 * fields)))
     return max(int(rows), LEAST_ROWS)

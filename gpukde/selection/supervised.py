@@ -35,7 +35,7 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
     """Return the bandwidth that the named selector chooses for an estimator with this loss."""
     if name not in SELECTORS:
         raise ValueError(f"bandwidth must be numbers, Nearest(k) or one of {list(SELECTORS)}, got {name!r}.")
-    if name == "plugin" and not (isinstance(loss, SquaredError) and not problem.measured):
+    if name == "plugin" and not (isinstance(loss, SquaredError) and not problem.by_distances):
         raise ValueError("bandwidth='plugin' is for the conditional mean of rows with coordinates. Use 'cv'.")
     summary = affordable_summary(summarise(problem)) if name == "auto" else summarise(problem)
     with progress(1, "choosing a bandwidth"):
@@ -44,11 +44,11 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
         if problem.rows.resident and (rows := merge_copies(summary.sample, loss.continuous)) is not summary.sample:
             problem, summary = problem.on(rows), Summary(rows)
         steps = np.array([column.ties.step * (column.ties.levels > MOST_CATEGORIES) for column in summary.columns])
-        steps = pooled_steps(problem, steps, np.min) if not problem.measured else 0 * steps
+        steps = pooled_steps(problem, steps, np.min) if not problem.by_distances else 0 * steps
         if isinstance(loss, SquaredError) and name == "plugin":
             return regression_plugin(problem, summary, loss, steps)
         search_of = _searches(problem, summary, loss, steps, polish=True)
-        search, best, share, _ = _explored(search_of, summary.sample, EXPLORED_ROWS, problem.measured)
+        search, best, share, _ = _explored(search_of, summary.sample, EXPLORED_ROWS, problem.by_distances)
         if len(share) < len(problem.rows):
             search = search_of(None)
             best = search.descend(search.best([best, *search.scan()[:1]]))
@@ -99,7 +99,7 @@ def _few_alone(problem: Problem, window: Window) -> bool:
 
 
 def _explored(
-    search_on: Callable[[Sample], Search], rows: Sample, size: int, measured: bool
+    search_on: Callable[[Sample], Search], rows: Sample, size: int, by_distances: bool
 ) -> tuple[Search, np.ndarray, Sample, float | None]:
     """Search a share of the rows at all scales, and slabs of them at those that are too fine for the share.
 
@@ -108,7 +108,9 @@ def _explored(
     search, thinning = search_on(share := subsample(rows, size)), None
     space, starts = search.space, search.scan()[:2] or [np.zeros(search.space.size)]
     point = search.best([search.descend(search.sweep(start)) for start in starts])
-    for k, slab, each, widths in _slabs(rows, len(share)) if space.size == len(space.floors) and not measured else ():
+    for k, slab, each, widths in (
+        _slabs(rows, len(share)) if space.size == len(space.floors) and not by_distances else ()
+    ):
         closer, axis = search_on(slab), np.eye(space.size)[k]
         best = closer.best([space.widened(space.high, axis * np.log(h / space.ceilings[k])) for h in widths])
         if closer.score(best) < min(FINE_GAIN * closer.score(space.high), search.score(point)):
@@ -118,16 +120,19 @@ def _explored(
 
 def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
     """Cross-validate a tempered loss, leaving a shared X out together, and take the widest of the nearly best."""
-    d, measured = problem.columns, problem.measured
-    if not measured and (problem.kernel, problem.p) != (GAUSSIAN, 2):
+    d, by_distances = problem.columns, problem.by_distances
+    if not by_distances and (problem.kernel, problem.p) != (GAUSSIAN, 2):
         selection = _automatic(problem.with_gaussian(), summary, loss).scaled(problem.kernel_width)
         while not _few_alone(problem, problem.window(selection.bandwidth)):
             selection = replace(selection, bandwidth=scale_bandwidth(selection.bandwidth, 1.2))
         return replace(selection, bandwidth=capped(problem, selection.bandwidth))
     loss, rows = loss.tempered(summary.sample)
-    search_of, widths = _searches(problem, summary, loss, np.zeros(d), False), None if measured else summary.line_widths
+    search_of, widths = (
+        _searches(problem, summary, loss, np.zeros(d), False),
+        None if by_distances else summary.line_widths,
+    )
     size = affordable_rows(problem, (20 + 25 * parameter_count(problem.form, d)) * loss.cost(d))
-    search, point, share, each = _explored(lambda some: search_of(merge_shared(some, widths)), rows, size, measured)
+    search, point, share, each = _explored(lambda some: search_of(merge_shared(some, widths)), rows, size, by_distances)
     allowed, step = search.score(point) + max(search.score(point), loss.surprise) / search.rows, 0.1
     while step >= 0.1 and (point < search.space.high)[: search.space.axes].any():
         wider = search.space.widened(point, step)

@@ -9,7 +9,7 @@ import numpy as np
 from gpukde.backends.values import Fields
 from gpukde.bandwidth import Window, whitening
 from gpukde.geometry.domain import Domain
-from gpukde.kernels import Table
+from gpukde.kernels import Tabulated
 from gpukde.rows import Sample
 from gpukde.statistics.distribution import TIGHTEST_TOLERANCE, Distribution
 from gpukde.sums import Array, Plan
@@ -100,7 +100,7 @@ def _masses(window: Window, domain: Domain | None, edges: list[np.ndarray], rtol
         )
     if len(edges) > 1:
         return normal_cell_masses(rows, edges, window.bandwidth, tolerance)
-    assert not isinstance(window.profile, Table)
+    assert not isinstance(window.profile, Tabulated)
     tolerance = max(rtol / 8 / len(edges[0]), TIGHTEST_TOLERANCE)
     below = line_cumulative(rows, window.profile, float(window.bandwidth[0]), tolerance)(xp.asarray(edges[0]))
     return xp.maximum(below[1:] - below[:-1], 0)

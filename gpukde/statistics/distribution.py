@@ -12,7 +12,7 @@ from gpukde.bandwidth import Window, whitening
 from gpukde.geometry.domain import Domain
 from gpukde.geometry.images import Mirrors
 from gpukde.geometry.refusals import refuse
-from gpukde.kernels import Power, Table
+from gpukde.kernels import Power, Tabulated
 from gpukde.rows import Sample
 from gpukde.sums import Array
 from gpukde.sums.cumulative.lattice import normal_cumulative
@@ -142,7 +142,7 @@ class Distribution(NamedTuple):
     def _cdf(self, rtol: float) -> Callable[[Array], Array]:
         """Return the cdf: the mass of the rows and their images in the box from the domain's low corner."""
         xp, domain, h, kernel = self.sample.xp, self.domain, self.window.bandwidth, self.window.profile
-        assert not isinstance(kernel, Table)
+        assert not isinstance(kernel, Tabulated)
         closed = [] if domain is None else np.flatnonzero(np.isfinite(domain.low)).tolist()
         sample = self.with_images(rtol / 16 / len(h))
         tolerance = max(rtol / 2 ** len(closed) * self.sample.total_weight / sample.total_weight, TIGHTEST_TOLERANCE)

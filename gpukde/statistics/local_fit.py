@@ -18,7 +18,7 @@ import numpy as np
 
 from gpukde.backends.values import value_terms
 from gpukde.bandwidth import Window, whitening
-from gpukde.kernels import Table
+from gpukde.kernels import Tabulated
 from gpukde.rows import Sample
 from gpukde.selection.criteria import SquaredError
 from gpukde.sums import TOTAL, Array, Plan, Queries, Request, Sums, Targets, Term
@@ -70,7 +70,7 @@ class LocalFit(ABC):
         """Return the (C, d, m) slopes along the window's own axes, per bandwidth."""
 
     def _noise_sums(self, targets: Targets, noise: Squares, rtol: float, terms: Sequence[Term]) -> Sums:
-        assert not isinstance(self.window.profile, Table)
+        assert not isinstance(self.window.profile, Tabulated)
         window, parts = self.window.with_part(self.window.profile.squared()), []
         for log_unit, rows in noise:
             sums = rows.sums(targets, window, rtol, terms)
@@ -177,7 +177,7 @@ class LocalPlane(LocalFit):
 
     def with_errors(self, targets: Targets, noise: Sequence[Squares]) -> Array:
         xp, d = self.plan.xp, len(self.window.bandwidth)
-        assert not isinstance(self.window.profile, Table)
+        assert not isinstance(self.window.profile, Tabulated)
         width = self.window.profile.squared().width
 
         def statistic(planes: _Planes, targets: Targets, rtol: float) -> tuple[Array, Array]:

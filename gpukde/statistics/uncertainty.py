@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from gpukde.bandwidth import Magnitudes, column_widths, resized, scale_bandwidth
-from gpukde.kernels import Table, equivalent_width
+from gpukde.kernels import Tabulated, equivalent_width
 from gpukde.progress import progress
 from gpukde.selection.criteria import others_weight
 from gpukde.selection.summary import Summary
@@ -107,7 +107,7 @@ def _localised(fit: LocalFit) -> LocalFit:
     window = fit.window
     if window.neighbours:
         return fit
-    assert not isinstance(window.profile, Table)
+    assert not isinstance(window.profile, Tabulated)
     d, widths = len(window.bandwidth), column_widths(window.bandwidth)
     if fit.plan.geometry.kind == "norm":
         radii: Any = Summary(fit.plan.unwrapped).deviations * math.sqrt(d)

@@ -115,11 +115,8 @@ def _walk_with_images(
             offsets = sample.coordinates[rows[images.rows]] - images.coordinates[:, None]
             u = offsets @ xp.asarray(matrix) if window.bandwidth.ndim == 2 else offsets / xp.asarray(window.bandwidth)
             given = None if sample.weights is None else sample.weights[rows[images.rows]]
-            logs = (
-                dense.log_weights(xp, window, xp.linalg.norm(u, window.p, axis=2), given)
-                - target.log_scale[some][images.rows, None]
-            )
-            xp.add.at(weights, images.rows, xp.exp(xp.clip(logs, -700, 700)) * (logs > -700))
+            r, log_scale = xp.linalg.norm(u, window.p, axis=2), target.log_scale[some][images.rows]
+            xp.add.at(weights, images.rows, dense.profile_weights(xp, window, r, given, log_scale)[1])
         places = _first_reaching(xp, weights * counted, target.total[some])
         found[some] = xp.where(places < 0, -1, span[0, some] + places)
     return found

@@ -76,7 +76,8 @@ class HostDevice:
         self.launched = set()
 
     def asarray(self, array, copy=False):
-        on_device = isinstance(array, arrays.ndarray)
+        if not (on_device := isinstance(array, arrays.ndarray)):
+            arrays.note("upload")
         return arrays.ndarray(HOST.asarray(array.host if on_device else array, copy or not on_device))
 
     def fetch(self, array):
@@ -86,10 +87,12 @@ class HostDevice:
         return arrays.ndarray(np.asarray(HOST.ndtr(array.host)))
 
     def to_host(self, array):
+        arrays.note("download")
         return np.array(array.host if isinstance(array, arrays.ndarray) else array)
 
     def launch(self, file, kernel, grid, threads, *fields):
         self.launched.add((file, kernel))
+        arrays.note(kernel)
         given = [field.host for field in flatten(fields) if isinstance(field, arrays.ndarray)]
         assert all(array.flags.c_contiguous for array in given), f"{kernel} was given a strided array"
         ranges = np.array([(a.ctypes.data, a.ctypes.data + a.nbytes) for a in given], np.uint64)

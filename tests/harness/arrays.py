@@ -2,6 +2,24 @@
 
 import numpy as np
 
+operations = None
+"""If a list, it gains the name of each call that would be a kernel or a copy on a GPU."""
+
+
+def note(name):
+    if operations is not None:
+        operations.append(name)
+
+
+def _count(name, result, *inputs):
+    if operations is not None and name not in ("empty", "__len__"):
+        sources = [getattr(item, "__self__", item) for item in inputs]
+        views = isinstance(result, np.ndarray) and any(
+            isinstance(s, np.ndarray) and np.shares_memory(result, s) for s in sources
+        )
+        if name.startswith("__i") or not views:
+            note(name)
+
 
 def _unwrapped(value, strict):
     if isinstance(value, ndarray):
@@ -21,10 +39,11 @@ def _wrapped(value):
 
 def _on_device(function, strict=True):
     def call(*args, **keywords):
+        given = _unwrapped(args, strict)
         with np.errstate(all="ignore"):
-            return _wrapped(
-                function(*_unwrapped(args, strict), **{k: _unwrapped(v, strict) for k, v in keywords.items()})
-            )
+            result = function(*given, **{k: _unwrapped(v, strict) for k, v in keywords.items()})
+        _count(function.__name__, result, given[0] if given else getattr(function, "__self__", None), function)
+        return _wrapped(result)
 
     return call
 
@@ -46,9 +65,11 @@ class ndarray:
         return _on_device(attribute) if callable(attribute) else _wrapped(attribute)
 
     def __getitem__(self, index):
-        return _wrapped(self.host[_unwrapped(index, False)])
+        _count("getitem", result := self.host[_unwrapped(index, False)], self.host)
+        return _wrapped(result)
 
     def __setitem__(self, index, value):
+        note("setitem")
         self.host[_unwrapped(index, False)] = _unwrapped(value, True)
 
     def __iter__(self):

@@ -11,7 +11,7 @@ from gpukde.backends.cuda.device import Device
 from gpukde.backends.cuda.pacing import Slots
 from gpukde.backends.values import Array, Queries
 from gpukde.bandwidth import Window
-from gpukde.kernels import Gaussian, Profile, Table
+from gpukde.kernels import Gaussian, Profile, Tabulated
 
 LEAF = 32
 MOST_LEVELS = 7
@@ -54,7 +54,7 @@ def queries_struct(queries: Queries, slots: Slots) -> tuple[Any, ...]:
 def window_struct(device: Device, window: Window) -> tuple[Any, ...]:
     divisors, radius = window.divisors_and_radius()
     both = constant(device, np.concatenate([divisors, 1 / divisors]))
-    table = constant(device, window.profile.cubics) if isinstance(window.profile, Table) else None
+    table = constant(device, window.profile.cubics) if isinstance(window.profile, Tabulated) else None
     divide = window.profile.compact and bool((np.frexp(divisors)[0] != 0.5).any())
     return (
         both,
@@ -73,7 +73,7 @@ def narrowing(stretches: Sequence[float]) -> list[float]:
 
 def profile_code(profile: Profile) -> tuple[int, int]:
     """Return INNER and OUTER."""
-    if isinstance(profile, Gaussian | Table):
+    if isinstance(profile, Gaussian | Tabulated):
         return (0 if isinstance(profile, Gaussian) else 3), 0
     return profile.inner, profile.outer
 

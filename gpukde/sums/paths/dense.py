@@ -69,18 +69,22 @@ def scaled_weights(sample: Sample, distances: Array, queries: Queries, window: W
     xp = sample.xp
     with np.errstate(over="ignore"):
         r = distances / (float(window.bandwidth[0]) * (1.0 if queries.radii is None else queries.radii[:, None]))
-    logs = log_weights(xp, window, r, sample.weights)
-    top = logs.max(axis=1)
-    log_scale = xp.where(top > -math.inf, top, 0.0)
-    logs -= log_scale[:, None]
-    return log_scale, xp.exp(xp.maximum(logs, -700)) * (logs > -700)
+    return profile_weights(xp, window, r, sample.weights)
 
 
-def log_weights(xp: Any, window: Window, r: Array, weights: Array | None) -> Array:
-    """Return ``log(w K(r))``."""
+def profile_weights(
+    xp: Any, window: Window, r: Array, weights: Array | None, log_scale: Array | None = None
+) -> tuple[Array, Array]:
+    """Return `scaled_weights` for (m, n) distances in bandwidths, at this scale if one is given. It overwrites r."""
+    if isinstance(profile := window.profile, Power):
+        heights = (1 - xp.minimum(r, 1) ** profile.inner) ** profile.outer * (r < 1)
+        heights = heights if weights is None else heights * weights
+        return (xp.zeros(len(r)), heights) if log_scale is None else (log_scale, heights * xp.exp(-log_scale)[:, None])
     with np.errstate(over="ignore", divide="ignore"):
-        if isinstance(profile := window.profile, Power):
-            logs = xp.log((1 - xp.minimum(r, 1) ** profile.inner) ** profile.outer * (r < 1))
-        else:
-            logs = -0.5 * r * r
-        return logs if weights is None else logs + xp.log(weights)
+        r *= -0.5 * r
+        if weights is not None:
+            r += xp.log(weights)
+    if log_scale is None:
+        log_scale = xp.where((top := r.max(axis=1)) > -math.inf, top, 0.0)
+    r -= log_scale[:, None]
+    return log_scale, xp.exp(xp.clip(r, -700, 700)) * (r > -700)

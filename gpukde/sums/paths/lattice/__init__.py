@@ -6,6 +6,6 @@ goes straight to the user's axes. Every weight is positive and the trapezoid rul
 is relative, pair by pair, out to a known reach. Nodes lie at fixed places, so the spreads of parts add up. Images
 factor over the axes as the window does, so each axis's matrix takes them in.
 
-`design` sizes the windows, `layout` places the nodes, `pricing` weighs the cost against tiles, `blur` makes the
-matrices, `run` does the arithmetic, and `path` keeps what can serve again.
+`design` sizes the windows, `layout` places the nodes, `pricing` weighs the cost against tiles, `blur` and `shear`
+make the matrices, `run` does the arithmetic, and `path` keeps what can serve again.
 """

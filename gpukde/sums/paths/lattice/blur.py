@@ -58,7 +58,7 @@ class AxisBlur:
             self.widening / math.prod(frame.sharpness * math.sqrt(2 * math.pi) for frame in frames)
         )
         # Entries past the band are kept from underflowing, which is slow; they stay below the stated floor.
-        cut = min(band / b, math.sqrt(2 * (log_height + 705)))
+        self.cut = cut = min(band / b, math.sqrt(2 * (log_height + 705)))
         xp.clip(t, -cut, cut, out=t)
         exponents = t * t
         exponents *= -0.5
@@ -112,10 +112,10 @@ def is_banded(nodes: int, length: int) -> bool:
     return nodes > 512 and 3 * length < nodes
 
 
-def blur(fields: dict[int, Array], axes: Sequence[AxisBlur], terms: Sequence[Term]) -> list[Array]:
-    """Return each term's field at the targets. Terms that begin alike share their first steps."""
+def blur(fields: dict[int, Array], axes: Sequence[AxisBlur], terms: Sequence[Term]) -> Array:
+    """Return the terms' fields at the targets, stacked. Terms that begin alike share their first steps."""
     partial: dict[tuple[int, ...], Array] = {(column,): field for column, field in fields.items()}
     keys = [(term.value, *(term.axes.count(k) for k in range(len(axes)))) for term in terms]
     for k, axis in enumerate(axes):
         partial = {key: axis(partial[key[:-1]], key[-1]) for key in dict.fromkeys(key[: k + 2] for key in keys)}
-    return [partial[key] for key in keys]
+    return partial[keys[0]][None] if len(keys) == 1 else axes[0].xp.stack([partial[key] for key in keys])

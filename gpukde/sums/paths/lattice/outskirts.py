@@ -55,7 +55,7 @@ class Bulk:
         axes = [
             a + step * np.arange(math.ceil((b - a) / step) + 1) for a, b, step in zip(low, high, steps, strict=True)
         ]
-        totals = replace(lattice, request=replace(request, terms=TOTAL))
+        totals = replace(lattice, request=replace(request, terms=TOTAL), change=None)
         sums = totals.on_grid(backend, spread._replace(rest=()), Nodes(backend.xp, axes))
         # One more than τ, for a row that the query leaves out.
         heavy = backend.to_host((sums.total - sums.error) * backend.xp.exp(sums.log_scale) >= HEAVY + 1)

@@ -47,9 +47,9 @@ class LatticePath(NamedTuple):
         factors = not (geometry.distances or window.neighbours or (geometry.domain and window.bandwidth.ndim == 2))
         return window.is_normal and d <= 3 and factors and len(self.rows) * m > self.rows.backend.costs.direct_pairs
 
-    def round_rows(self, window: Window) -> tuple[Whitening | None, Rows]:
+    def round_rows(self, window: Window, triangular: bool = False) -> tuple[Whitening | None, Rows]:
         """Return the rows in the lattice's coordinates, and the change to those."""
-        return self.rows.whitened(window.bandwidth) if window.bandwidth.ndim == 2 else (None, self.rows)
+        return self.rows.whitened(window.bandwidth, triangular) if window.bandwidth.ndim == 2 else (None, self.rows)
 
     def at_points(self, queries: Queries, request: Request) -> Sums | None:
         rows, backend = self.rows, self.rows.backend
@@ -74,9 +74,11 @@ class LatticePath(NamedTuple):
         return self._blurred(request, Sketch(self.rows.backend, sketch.coordinates, sketch.extent, m), lazily)
 
     def on_grid(self, nodes: Nodes, request: Request) -> Sums | None:
-        if len(nodes.axes) == 1 or request.window.bandwidth.ndim == 2 or not self.applies(request, len(nodes)):
+        axes, by_matrix = nodes.axes, request.window.bandwidth.ndim == 2
+        if len(axes) == 1 or (by_matrix and request.order) or not self.applies(request, len(nodes)):
             return None
-        found = self._spread(request, lambda pricing: pricing.on_grid(nodes.axes))
+        change = self.round_rows(request.window, triangular=True)[0]
+        found = self._spread(request, lambda pricing: pricing.on_grid(axes, change), triangular=True)
         return found[0].on_grid(self.rows.backend, found[1], nodes) if found else None
 
     def over_pairs(self, request: Request) -> tuple[float, Sample | None, Request] | None:
@@ -114,9 +116,13 @@ class LatticePath(NamedTuple):
         return lattice, blurred
 
     def _spread(
-        self, request: Request, choose: Callable[[Pricing], Choice | None], lazily: bool = False
+        self,
+        request: Request,
+        choose: Callable[[Pricing], Choice | None],
+        lazily: bool = False,
+        triangular: bool = False,
     ) -> tuple[Lattice, Pending] | None:
-        change, rows = self.round_rows(request.window)
+        change, rows = self.round_rows(request.window, triangular)
         request = Whitening.request(request) if change else request
         if not (choice := choose(Pricing(rows, spread := rows.kept.get("spread"), request))):
             return None

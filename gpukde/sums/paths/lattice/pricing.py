@@ -8,6 +8,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from gpukde.backends.values import CELL, Frame, Request, probe_rows
+from gpukde.geometry.whitening import Whitening
 from gpukde.rows import Rows
 from gpukde.rows.sizes import CHUNK_BYTES
 from gpukde.rows.sketch import Sketch
@@ -16,6 +17,7 @@ from gpukde.sums.paths.lattice.blur import BLOCK, is_banded
 from gpukde.sums.paths.lattice.design import FULL_REACH, Design, design, usual_reach
 from gpukde.sums.paths.lattice.layout import Layout
 from gpukde.sums.paths.lattice.run import Spread
+from gpukde.sums.paths.lattice.shear import LARGEST_EXPONENT, split_exponent
 
 # The side, in bandwidths, of the box of points that a query meets on the tiled path, and the least it ever meets.
 TILE_BOX = 13.0
@@ -71,7 +73,7 @@ class Pricing:
         choice = self._choice(self.usual, m, target.frame.shape, target, gathering + target.cost)
         return self._if_worthwhile(choice, m)
 
-    def on_grid(self, axes: Sequence[np.ndarray]) -> Choice | None:
+    def on_grid(self, axes: Sequence[np.ndarray], change: Whitening | None) -> Choice | None:
         """Most nodes of a grid can lie far from the data. A finer lattice reaches them for less than a careful pass."""
         shape = tuple(len(axis) for axis in axes)
         m = math.prod(shape)
@@ -82,21 +84,23 @@ class Pricing:
             reach = FULL_REACH
             far = self._choice(design(self.request, reach, self.usual.footprint), m, shape, None, 0.0)
             if far is None or far.cost > choice.cost + 1e-3:
-                reach = usual_reach(self.request, self.total_weight, self._farthest_node(axes))
+                reach = usual_reach(self.request, self.total_weight, self._farthest_node(axes, change))
                 far = self._choice(design(self.request, reach, self.usual.footprint), m, shape, None, 0.0)
             if far is not None and far.cost < choice.cost + careful and self._merging_bytes(far.source) <= CHUNK_BYTES:
                 choice = far
+        if choice and change and split_exponent(change, axes, choice.source.frame, self.h[0]) > LARGEST_EXPONENT:
+            return None
         return choice
 
     def over_pairs(self) -> Choice | None:
         """For a sum over all pairs of the sample, the spread is its own gather."""
         return self._if_worthwhile(self._choice(self.usual, len(self.points), None, None, 0.0), len(self.points))
 
-    def _farthest_node(self, axes: Sequence[np.ndarray]) -> float:
+    def _farthest_node(self, axes: Sequence[np.ndarray], change: Whitening | None) -> float:
         ticks = [axis[np.linspace(0, len(axis) - 1, 7).astype(int)] for axis in axes]
         nodes = np.stack(np.meshgrid(*ticks), axis=-1).reshape(-1, self.d)
         probe = self.points.probe[probe_rows(len(self.points.probe), 512)]
-        return float(cdist(nodes / self.h, probe / self.h).min(axis=1).max())
+        return float(cdist((change.place(np, nodes) if change else nodes) / self.h, probe / self.h).min(axis=1).max())
 
     def _choice(
         self, wanted: Design, m: int, shape: tuple[int, ...] | None, target: Layout | None, cost: float
@@ -125,8 +129,11 @@ class Pricing:
 
     def _fits(self, *layouts: Layout | None) -> bool:
         size = 8 * (self.terms + 3) * sum(math.prod(option.frame.shape) for option in layouts if option)
-        merging, free = self._merging_bytes(*layouts), self.points.backend.free_memory
-        return (size <= 2**26 or size <= free() * 0.75) and (merging <= 2**24 or merging <= free() / 2)
+        merging = self._merging_bytes(*layouts)
+        return self._has_room(size) and (merging <= 2**24 or merging <= self.points.backend.free_memory() / 2)
+
+    def _has_room(self, size: float) -> bool:
+        return size <= 2**26 or size <= self.points.backend.free_memory() * 0.75
 
     def _merging_bytes(self, *layouts: Layout | Spread | None) -> int:
         """The total so far and one chunk's part are held at once."""
@@ -167,6 +174,9 @@ class Pricing:
             length = 2 * self.usual.reach(self.usual.ratio) * self.h[k] / source.steps[k] + BLOCK * sizes[k] / count
             length = length if is_banded(sizes[k], int(length)) else sizes[k]
             sizes[k] = count
+            # A long axis has more numbers in its matrices than in the fields.
+            if not self._has_room(8 * (3 + self.request.order) * count * length):
+                return math.inf
             products = math.prod(sizes) * length * self.costs.multiply_add
             cost += self.terms * (products + math.prod(sizes) * self.costs.lattice_node / 2)
             cost += 2 * count * length * self.costs.lattice_node

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from gpukde.sums.nodes import Nodes
 from gpukde.sums.paths.lattice.blur import AxisBlur, blur
 from gpukde.sums.paths.lattice.design import FULL_REACH, Design, relative_error, window_tolerance
 from gpukde.sums.paths.lattice.layout import Layout
+from gpukde.sums.paths.lattice.shear import ShearedBlur, grid_lines, split_exponent
 from gpukde.sums.paths.magnitudes import as_part, known_magnitudes
 from gpukde.sums.paths.pairs import FLOOR_SHARE, Pairs
 
@@ -94,7 +95,11 @@ class Lattice:
         return min(FULL_REACH, *(design.reach(design.ratio_of(h, frame)) for frame, design in designs.items()))
 
     def blurred(self, backend: Backend, spread: Spread) -> Blurred:
-        fields = self._blur(backend, spread, [self.target] * len(self.source.steps), self.reach, 0.0)
+        fields = blur(
+            spread.fields,
+            self._axes(backend.xp, [self.target] * len(self.source.steps), self.reach),
+            self.request.terms,
+        )
         return Blurred(
             Fields({0: fields.astype(np.float32 if self.single else np.float64, order="C", copy=False)}), spread.rest
         )
@@ -130,9 +135,7 @@ class Lattice:
         if left_out is not None:
             self._leave_out(sums, queries, left_out)
         if self.change:
-            sums.error += (
-                abs(sums.total) * abs(x).max(axis=1) * (DRIFT * self.reach / float(request.window.bandwidth[0]))
-            )
+            self._add_drift(sums, abs(x).max(axis=1))
         if outside is not None and len(outside := xp.flatnonzero(outside)):
             sums.error[outside] = math.inf  # type: ignore[index]
             if all_rows is not None and not self.change:
@@ -140,20 +143,38 @@ class Lattice:
         return sums
 
     def on_grid(self, backend: Backend, spread: Spread, nodes: Nodes) -> Sums:
-        request, log_scale = self.request, -GRID_BOOST * len(nodes.axes)
-        scaled = self._blur(backend, spread, nodes.axes, self.reach, GRID_BOOST).reshape(len(request.terms), -1)
-        floor = self._floor(log_scale) + self._copies * self.total_weight * 1e-300 * math.exp(-log_scale - GRID_BOOST)
+        xp, request, change, log_scale = backend.xp, self.request, self.change, -GRID_BOOST * len(nodes.axes)
+        h, margin = float(request.window.bandwidth[0]), GRID_BOOST
+        if change:
+            first, *later = (grid_lines(change, nodes.axes, k) for k in range(len(nodes.axes)))
+            axes = [AxisBlur(xp, self.source, first[0], 0, h, self.reach, self.tail, GRID_BOOST, None)]
+            axes += [
+                ShearedBlur(xp, self.source, lines, k, h, self.reach, self.tail, GRID_BOOST)
+                for k, lines in enumerate(later, 1)
+            ]
+            margin -= split_exponent(change, nodes.axes, self.source, h)
+        else:
+            axes = self._axes(xp, nodes.axes, self.reach, GRID_BOOST)
+        scaled = blur(spread.fields, axes, request.terms).reshape(len(request.terms), -1)
+        floor = self._floor(log_scale) + self._copies * self.total_weight * 1e-300 * math.exp(-log_scale - margin)
         # A light point's window underflows where a far node needs it most.
         if self.lightest * request.window.magnitudes.least < (1e-10 if self.single else 1e-200):
             floor += self._copies * self.pairs.count * self._underflow * math.exp(-log_scale)
         sums = self._estimated(backend, scaled, log_scale, floor)
         for numbers, queries in nodes.batches() if spread.rest else ():
-            self._add_rest(spread.rest, sums, numbers, queries.coordinates, None)
+            self._add_rest(
+                spread.rest, sums, numbers, (change.queries(xp, queries) if change else queries).coordinates, None
+            )
+        if change:
+            self._add_drift(
+                sums, float(np.abs(change.extent(*np.transpose([axis[[0, -1]] for axis in nodes.axes]))).max())
+            )
         return sums
 
     def over_pairs(self, backend: Backend, spread: Spread) -> float:
         """The spread is its own gather."""
-        [field] = self._blur(backend, spread, [self.source] * len(self.source.steps), min(self.reach, 12.0), 0.0)
+        axes = self._axes(backend.xp, [self.source] * len(self.source.steps), min(self.reach, 12.0))
+        [field] = blur(spread.fields, axes, self.request.terms)
         return float(backend.xp.vdot(spread.fields[0], field))
 
     @property
@@ -170,14 +191,14 @@ class Lattice:
         each = math.exp(-0.5 * self.reach**2 - log_scale) * max(self.reach, 1) ** self.request.order
         return self._copies * self.total_weight * each
 
-    def _blur(self, backend: Backend, spread: Spread, targets: Sequence[object], reach: float, boost: float) -> Array:
-        """Return the terms' fields at the targets, stacked."""
-        axes = [
-            AxisBlur(backend.xp, self.source, target, k, float(h), reach, self.tail, boost, self.mirrors)  # type: ignore[arg-type]
+    def _axes(self, xp: Any, targets: Sequence[Any], reach: float, boost: float = 0.0) -> list[AxisBlur]:
+        return [
+            AxisBlur(xp, self.source, target, k, float(h), reach, self.tail, boost, self.mirrors)
             for k, (target, h) in enumerate(zip(targets, self.request.window.bandwidth, strict=True))
         ]
-        fields = blur(spread.fields, axes, self.request.terms)
-        return fields[0][None] if len(fields) == 1 else backend.xp.stack(fields)
+
+    def _add_drift(self, sums: Sums, farthest: Array | float) -> None:
+        sums.error += abs(sums.total) * (farthest * (DRIFT * self.reach / float(self.request.window.bandwidth[0])))
 
     def _estimated(self, backend: Backend, scaled: Array, log_scale: float, floor: float) -> Sums:
         xp, request = backend.xp, self.request
