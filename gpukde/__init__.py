@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gpukde.bandwidth import Nearest as Nearest
     from gpukde.classification import KernelClassifier as KernelClassifier
+    from gpukde.conditional import ConditionalDensity as ConditionalDensity
     from gpukde.density import KernelDensity as KernelDensity
     from gpukde.empirical import ECDF as ECDF
     from gpukde.empirical import Histogram as Histogram
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command line's help need not wait for SciPy and scikit-learn.
 _HOMES = {
+    "ConditionalDensity": "conditional",
     "ECDF": "empirical",
     "EmptyWindowWarning": "fitting.empty_windows",
     "Grid": "grid",

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gpukde.factors import Affinity, Mixing
 from gpukde.kernels import Gaussian, Profile, Scaled, Tabulated, log_mass
 from gpukde.names import as_lists
 
@@ -30,7 +31,7 @@ def check_bandwidth(bandwidth: object, d: int) -> np.ndarray:
     forms = f"a positive number, {d} of them (one per column) or a {d}x{d} covariance matrix"
     listed = as_lists(bandwidth)
     try:
-        if isinstance(bandwidth, str | bool | None):
+        if isinstance(bandwidth, str | bool | None) or np.asarray(listed).dtype.kind in "Mm":
             raise TypeError
         value = np.array(listed, dtype=np.float64)
     except (TypeError, ValueError):
@@ -102,7 +103,8 @@ class Window:
 
     ``bandwidth`` has shape (d,), or (d, d) for a covariance matrix. Backends see the first form only.
     The smaller the ``magnitudes``, the farther its tails are followed. With ``neighbours = k``, the bandwidth is in
-    units of the radius midway between a query's k-th distance and the next larger one.
+    units of the radius midway between a query's k-th distance and the next larger one. ``mixing`` multiplies the
+    weight by that of the factors, which are no part of x.
     """
 
     profile: Profile
@@ -110,6 +112,7 @@ class Window:
     p: float = 2.0
     magnitudes: Magnitudes = field(default=Magnitudes(), kw_only=True)
     neighbours: int = field(default=0, kw_only=True)
+    mixing: Mixing | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.bandwidth.ndim == 2 and np.count_nonzero(self.bandwidth) == len(self.bandwidth):
@@ -121,6 +124,15 @@ class Window:
     def is_normal(self) -> bool:
         """Whether the window is a normal density, which factors over the axes."""
         return isinstance(self.profile, Gaussian) and self.p == 2
+
+    @property
+    def affinities(self) -> tuple[Affinity, ...]:
+        return self.mixing.affinities if self.mixing else ()
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether some query could give no row any weight."""
+        return self.profile.compact or bool(self.mixing and 0 in self.mixing.smoothing)
 
     @property
     def hides_columns(self) -> bool:
@@ -137,18 +149,22 @@ class Window:
     def log_volume(self) -> float:
         """``log(h^d c)``, the integral of a kernel's window."""
         assert not isinstance(self.profile, Tabulated)
-        return log_determinant(self.bandwidth) + log_mass(self.profile, len(self.bandwidth), self.p)
+        over_levels = self.mixing.log_total if self.mixing else 0.0
+        if self.mixing and self.mixing.factors.alone:
+            return over_levels
+        return log_determinant(self.bandwidth) + log_mass(self.profile, len(self.bandwidth), self.p) + over_levels
 
-    def with_part(self, part: Scaled) -> "Window":
+    def with_part(self, part: Scaled, form: Literal["squared", "convolved"]) -> "Window":
         """Return the window of a function derived from this one's kernel, such as its square."""
         bandwidth = scale_bandwidth(self.bandwidth, part.width)
-        return replace(self, profile=part.profile, bandwidth=bandwidth, magnitudes=Magnitudes())
+        mixing = self.mixing and replace(self.mixing, form=form)
+        return replace(self, profile=part.profile, bandwidth=bandwidth, magnitudes=Magnitudes(), mixing=mixing)
 
     def stretch_from(self, other: "Window") -> float | None:
         """Return how many times wider this window is than ``other``, or None if they differ in shape."""
         ratios = self.bandwidth / other.bandwidth
-        alike = self.profile == other.profile and self.p == other.p and np.ptp(ratios) <= 1e-15 * ratios[0]
-        return float(ratios[0]) if alike else None
+        alike = (self.profile, self.p, self.mixing) == (other.profile, other.p, other.mixing)
+        return float(ratios[0]) if alike and np.ptp(ratios) <= 1e-15 * ratios[0] else None
 
     def divisors_and_radius(self) -> tuple[np.ndarray, float]:
         """Return the form ``r = ‖(x − q) / divisors‖ / radius`` in which a window's edge is decided.

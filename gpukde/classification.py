@@ -22,7 +22,7 @@ from gpukde.inputs import is_dask, read_weights
 from gpukde.limits import require_memory
 from gpukde.rows import Sample
 from gpukde.selection import Loss
-from gpukde.selection.criteria import SquaredError
+from gpukde.selection.criteria import SquaredError, others_means
 from gpukde.statistics.decision import AccuracyMixin, bayes_decision, check_loss, export_labels, read_labels
 from gpukde.sums import Array, Plan, Request, Sums, Targets
 from gpukde.sums.own_rows import loo_means
@@ -47,11 +47,12 @@ class BrierScore(Loss):
 
     def scores(self, plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
         totals = plan.rows.means(lambda xp, rows: list(rows.values)) * plan.rows.total_weight  # type: ignore[arg-type]
+        overall = others_means(plan, len(totals)) if any(window.may_be_empty for window in windows) else None
 
         def losses(xp: Any, sums: Sums, rows: Sample, window: Window) -> list[Array]:
             stakes = xp.asarray(self.stakes[:, None])
-            others = xp.asarray(totals[:, None]) - rows.values * rows.amounts(0)
-            weights = xp.maximum(xp.where(sums.total > 0, sums.scaled[1:], others), 0) * stakes
+            weights = xp.where(sums.total > 0, sums.scaled[1:], overall(xp, rows)) if overall else sums.scaled[1:]
+            weights = xp.maximum(weights, 0) * stakes
             return [self._losses(xp, rows.values, stakes, weights / xp.maximum(weights.sum(axis=0), 1e-300))]
 
         means = loo_means(plan, windows, rtol, value_terms(len(self.stakes)), losses)
@@ -92,6 +93,7 @@ class KernelClassifier(AccuracyMixin, Estimator):
         kernel: str = "gaussian",
         metric: Any = "euclidean",
         bandwidth_form: str = "diagonal",
+        scales: Any = None,
         periods: Any = None,
         rtol: float = 1e-5,
         backend: str = "auto",
@@ -101,13 +103,14 @@ class KernelClassifier(AccuracyMixin, Estimator):
         self.kernel = kernel
         self.metric = metric
         self.bandwidth_form = bandwidth_form
+        self.scales = scales
         self.periods = periods
         self.rtol = rtol
         self.backend = backend
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), with their labels, (n,): integers, booleans or strings."""
-        training = Training(self, X, sample_weight)
+        training = Training(self, X, sample_weight, groups=groups)
         if streamed := not any(map(is_dask, (X, y, sample_weight))) and training.may_stream():
             backend, n, weights = HOST, len(X), read_weights(sample_weight, len(X), HOST)
         else:
@@ -165,7 +168,7 @@ class KernelClassifier(AccuracyMixin, Estimator):
 
         def finish(model: Model, targets: Targets, sums: Sums) -> Array:
             xp, weights = model.xp, model.xp.maximum(sums.scaled[1:], 0)
-            if window.profile.compact:
+            if window.may_be_empty:
                 note_empty(empty := ~(sums.total > 0), "they get the class frequencies")
                 weights = xp.where(empty, xp.asarray(model.frequencies)[:, None], weights)
             probabilities = weights / weights.sum(axis=0)

@@ -11,20 +11,23 @@ from sklearn.base import DensityMixin
 from gpukde.backends import HOST
 from gpukde.bandwidth import Window, column_widths
 from gpukde.fitting import evaluate
-from gpukde.fitting.axes import grid_axes
+from gpukde.fitting.axes import Axes, as_nodes, grid_axes, in_grid_shape, own_axis, scales_of
 from gpukde.fitting.estimator import Estimator
 from gpukde.fitting.job import Job
+from gpukde.fitting.model import Model
 from gpukde.fitting.training import Training
+from gpukde.geometry.refusals import refuse
+from gpukde.geometry.scale import OUTSIDE
 from gpukde.grid import Grid
-from gpukde.inputs import Library, is_dask, read_numbers, read_shares, read_weights, refuse_transposed
+from gpukde.inputs import Library, read_numbers, read_shares, refuse_transposed, total_log_density
 from gpukde.limits import require_memory
 from gpukde.metrics import norm_exponent
 from gpukde.rows.sizes import table_shape
-from gpukde.selection import select_density
-from gpukde.selection.criteria import least_squares_scores, likelihood_scores
-from gpukde.statistics.cell_means import cell_centres, cell_means, steps_per_cell
+from gpukde.selection import Problem, Selection, select_density
+from gpukde.selection.criteria import in_users_terms, least_squares_scores, likelihood_scores
+from gpukde.statistics.cell_means import cell_centres, cell_edges, cell_means, steps_per_cell
 from gpukde.statistics.distribution import Distribution
-from gpukde.sums import TOTAL, Nodes, Queries, Request
+from gpukde.sums import TOTAL, Array, Request, Sums, Targets
 
 LOG_SMALLEST_DENSITY = math.log(1e-300)
 LOG2_LEVEL_DRAWS = 16
@@ -41,10 +44,13 @@ class KernelDensity(DensityMixin, Estimator):
     ----------
     bandwidth : number, (d,) or (d, d) array, or a selector's name
         In the data's units: the Gaussian's standard deviation, or a compact kernel's radius. A matrix is a covariance.
+        A factor's entry is λ, from 0 (separate estimates) to 1 (pooled). That of times is a duration, or in days.
     kernel : "gaussian", "epanechnikov", "triangular", "rectangular" or "biweight"
     metric : "euclidean", "manhattan", "chebyshev" or `Minkowski`
     bandwidth_form : "scalar", "diagonal" or "full"
         What a selector chooses.
+    scales : "linear", "log", "asinh", "nominal" or "ordinal", for all columns or for each
+        By default a frame's text and categories are nominal, its ordered ones ordinal, and all else is linear.
     bounds : one ``(low, high)`` or None for each column, with None for an open end
         The density is zero beyond a bound, and the mass that would lie there is reflected back.
     periods : one number or None for each column
@@ -62,6 +68,7 @@ class KernelDensity(DensityMixin, Estimator):
         kernel: str = "gaussian",
         metric: Any = "euclidean",
         bandwidth_form: str = "diagonal",
+        scales: Any = None,
         bounds: Any = None,
         periods: Any = None,
         rtol: float = 1e-5,
@@ -71,21 +78,26 @@ class KernelDensity(DensityMixin, Estimator):
         self.kernel = kernel
         self.metric = metric
         self.bandwidth_form = bandwidth_form
+        self.scales = scales
         self.bounds = bounds
         self.periods = periods
         self.rtol = rtol
         self.backend = backend
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Take the rows of X, (n, d) or (n,), and choose the bandwidth if a selector is named. ``y`` is ignored."""
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Take the rows of X, (n, d) or (n,), and choose the bandwidth if a selector is named. ``y`` is ignored.
+
+        Rows with one label in ``groups`` depend on each other, and cross-validation leaves them out together.
+        """
         norm_exponent(self.metric)
-        training = Training(self, X, sample_weight, "density")
-        refuse_transposed(*table_shape(X if hasattr(X, "shape") else read_numbers(X, "X")))
+        training = Training(self, X, sample_weight, "density", groups=groups)
+        numbers = training.numbers
+        refuse_transposed(*table_shape(numbers if hasattr(numbers, "shape") else read_numbers(numbers, "X")))
         if training.may_stream():
             training.take_chunks()
         else:
             training.take_table()
-        training.choose_bandwidth(select_density)
+        training.choose_bandwidth(_select)
         return training.finish()
 
     def pdf(self, X: Any) -> Any:
@@ -101,12 +113,7 @@ class KernelDensity(DensityMixin, Estimator):
         logs = self.score_samples(X)
         if sample_weight is None:
             return float(logs.sum())
-        backend = self._model.backend if Library.of(logs).on_device else HOST
-        weights = sample_weight.compute() if is_dask(sample_weight) else sample_weight
-        logs, weights = backend.asarray(logs), read_weights(weights, len(logs), backend)
-        return float(
-            logs.sum() if weights is None else (logs[weights > 0] * weights[weights > 0]).sum() / weights.mean()
-        )
+        return total_log_density(self._model.backend if Library.of(logs).on_device else HOST, logs, sample_weight)
 
     def pdf_grid(self, grid: Any = None, average: bool | str = "auto") -> Grid:
         """Return the density on a grid: a number of nodes along each axis, or a list of increasing axes.
@@ -117,24 +124,21 @@ class KernelDensity(DensityMixin, Estimator):
         if not (isinstance(average, bool | np.bool_) or average == "auto"):
             raise ValueError(f"average must be True, False or 'auto', got {average!r}.")
         model, window, job = self._model, self._window, self._densities
-        axes, picked = grid_axes(model, grid, 1, column_widths(window.bandwidth) * (1 if window.profile.compact else 4))
-        if not (picked and steps_per_cell(window, axes).max() > 1 if average == "auto" else average):
-            return evaluate.as_grid(model, axes, evaluate.on_axes(model, job, axes))
-        if min(map(len, axes)) < 2:
-            raise ValueError("average=True needs at least 2 nodes along each axis, since cells meet between them.")
-        cells = math.prod(map(len, axes))
-        require_memory(model.backend, CELL_BYTES * cells, f"grid has {cells:,} cells", "Use fewer nodes.")
-        axes = tuple(map(cell_centres, axes)) if picked else axes
-        means = cell_means(
-            model.plan, window, axes, model.rtol, lambda finer: job.run(model, Nodes(model.xp, finer, job.log_floor))
-        )
-        return evaluate.as_grid(model, axes, model.export(means), averaged=True)
+        margins = column_widths(window.bandwidth) * (1 if window.profile.compact else 4)
+        axes = grid_axes(model, grid, 1, margins)
+        if average == "auto":
+            average = axes.picked and steps_per_cell(window, as_nodes(model, axes.placed).axes).max() > 1
+        if average and scales_of(model).numeric:
+            return self._averaged(axes)
+        return evaluate.as_grid(model, axes.shown, evaluate.on_axes(model, job, axes.placed))
 
     def cv_scores(self, bandwidths: Any, criterion: str = "lscv") -> np.ndarray:
         """Return the criterion at each bandwidth: "lscv", which is best least, or "mlcv", which is best greatest."""
         if criterion not in CRITERIA:
             raise ValueError(f"criterion must be one of {list(CRITERIA)}, got {criterion!r}.")
-        return CRITERIA[criterion](self._model.plan, self._windows(bandwidths), self._model.rtol)
+        plan = self._model.plan
+        scores = CRITERIA[criterion](plan, self._windows(bandwidths), self._model.rtol)
+        return in_users_terms(plan, scores, criterion)
 
     def cdf(self, X: Any) -> Any:
         """Return the probability of lying at or below each row of X in every column, within ``rtol``.
@@ -142,6 +146,7 @@ class KernelDensity(DensityMixin, Estimator):
         Several columns need the Euclidean Gaussian with no matrix. A period's mass counts from where it starts.
         """
         _, window, domain = self._distribution("cdf")
+        refuse("cdf", bool(window.mixing) and "factor")
         model = replace(self._model, plan=self._model.plan.whole("KernelDensity.cdf"))
         job = Job.pointwise(
             lambda model, at: Distribution(model.plan.sample, window, domain).cdf(at.coordinates, model.rtol)
@@ -153,17 +158,22 @@ class KernelDensity(DensityMixin, Estimator):
         distribution = self._distribution("ppf")
         if self.n_features_in_ > 1:
             raise ValueError(f"ppf needs a density in one column, and this one has {self.n_features_in_}.")
-        return self._model.export(distribution.ppf(read_shares(q, "q", self._model.backend), self._model.rtol), q)
+        refuse("cdf", bool(distribution.window.mixing) and "factor")
+        model = self._model
+        return model.export_along(0, distribution.ppf(read_shares(q, "q", model.backend), model.rtol), q)
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
-        """Return (n_samples, d) independent draws. ``random_state`` is a seed or a NumPy generator."""
+        """Return (n_samples, d) independent draws. ``random_state`` is a seed or a NumPy generator.
+
+        With text or times among the columns, they come as a frame if X was one.
+        """
         distribution = self._distribution("sample")
         if isinstance(n_samples, bool) or not isinstance(n_samples, Integral) or n_samples < 0:
             raise ValueError(f"n_samples must be an integer, zero or more, got {n_samples!r}.")
         needed = DRAW_BYTES * int(n_samples) * (self.n_features_in_ + 1)
         for backend in {HOST, self._model.backend}:
             require_memory(backend, needed, f"n_samples is {n_samples:,}", "Draw fewer at a time.")
-        return self._model.export(distribution.random(int(n_samples), np.random.default_rng(random_state)))
+        return self._model.export_rows(distribution.random(int(n_samples), np.random.default_rng(random_state)))
 
     def level(self, mass: Any) -> Any:
         """Return the greatest density t for which the region where ``f ≥ t`` holds this mass.
@@ -173,20 +183,46 @@ class KernelDensity(DensityMixin, Estimator):
         """
         distribution = self._distribution("level")
         model, xp, masses = self._model, self._model.xp, read_shares(mass, "mass", self._model.backend)
-        logs = xp.sort(self._log_densities(LEVEL_RTOL).run(model, Queries(distribution.even(LOG2_LEVEL_DRAWS))))
+        logs = xp.sort(self._log_densities(LEVEL_RTOL).run(model, distribution.even(LOG2_LEVEL_DRAWS)))
         ranks = xp.minimum((1 - masses) * len(logs), len(logs) - 1).astype(np.int64)
         levels = model.backend.to_host(xp.where(masses == 1, 0.0, xp.exp(logs[ranks])))
         return levels if np.ndim(mass) else float(levels[0])
+
+    def _averaged(self, axes: Axes) -> Grid:
+        model, scales, (placed, shown) = self._model, scales_of(self._model), map(list, axes[:2])
+        if min(len(placed[k]) for k in scales.numeric) < 2:
+            raise ValueError("average=True needs at least 2 nodes along each axis, since cells meet between them.")
+        if outside := [
+            s.label for s, axis in zip(scales.columns, placed, strict=True) if s.kind == "log" and axis[0] <= OUTSIDE
+        ]:
+            raise ValueError(f"average=True needs positive nodes along {outside[0]}, which has a log scale.")
+        cells = math.prod(map(len, placed))
+        require_memory(model.backend, CELL_BYTES * cells, f"grid has {cells:,} cells", "Use fewer nodes.")
+        for k in scales.numeric if axes.picked else ():
+            placed[k], shown[k] = own_axis(scales.columns[k], cell_centres(placed[k]))
+        nodes = as_nodes(model, placed)
+        widths = [
+            np.diff(s.backward(np, cell_edges(axis))) / s.unit for s, axis in zip(scales.along, nodes.axes, strict=True)
+        ]
+        means = cell_means(model.plan, self._window, nodes, widths, model.rtol)
+        return evaluate.as_grid(model, shown, model.export(in_grid_shape(model, placed, means.ravel())), averaged=True)
 
     @property
     def _densities(self) -> Job:
         request, unit = Request(window := self._window, TOTAL, self._model.rtol), self._log_unit(window)
         floor = None if window.profile.compact else LOG_SMALLEST_DENSITY + unit
-        return Job(lambda model, _, sums: model.backend.unscaled(sums.total, sums.log_scale, unit), request, 1, floor)
+
+        def finish(model: Model, targets: Targets, sums: Sums) -> Array:
+            return model.backend.unscaled(sums.total, _in_users_units(model, targets, sums.log_scale), unit)
+
+        return Job(finish, request, 1, floor)
 
     def _log_densities(self, rtol: float) -> Job:
         unit = self._log_unit(window := self._window)
-        return Job(lambda model, _, sums: sums.log_total(model.xp) - unit, Request(window, TOTAL, rtol))
+        return Job(
+            lambda model, at, sums: _in_users_units(model, at, sums.log_total(model.xp) - unit),
+            Request(window, TOTAL, rtol),
+        )
 
     def _log_unit(self, window: Window) -> float:
         return window.log_volume + math.log(self._model.plan.rows.total_weight)
@@ -194,3 +230,13 @@ class KernelDensity(DensityMixin, Estimator):
     def _distribution(self, method: str) -> Distribution:
         plan = self._model.plan
         return Distribution(plan.rows.whole(f"KernelDensity.{method}"), self._window, plan.geometry.domain)
+
+
+def _select(name: str, problem: Problem) -> Selection:
+    found = select_density(name, problem)
+    return replace(found, scores=in_users_terms(problem.plan, found.scores, found.criterion))
+
+
+def _in_users_units(model: Model, targets: Targets, logs: Array) -> Array:
+    scales = model.plan.geometry.scales
+    return logs + scales.log_slopes(model.xp, targets) if scales else logs

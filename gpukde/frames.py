@@ -27,6 +27,15 @@ def column_names(data: Any) -> list[str] | None:
     return None if frame is None else [str(label) for label in frame.columns]
 
 
+def frame_package(data: Any) -> str | None:
+    return None if (frame := as_frame(data)) is None else str(frame.implementation.value)
+
+
+def new_frame(package: str, labels: Sequence[Any], columns: Sequence[np.ndarray]) -> Any:
+    listed = (column.tolist() if column.dtype.kind == "O" else column for column in columns)
+    return nw.from_dict(dict(zip(labels, listed, strict=True)), backend=package).to_native()  # type: ignore[arg-type]
+
+
 def frame_numbers(frame: nw.DataFrame | nw.Series, name: str) -> np.ndarray:
     """Return a frame's or a series' values as numbers, with NaN for those that are missing."""
     if isinstance(frame, nw.Series):
@@ -51,7 +60,7 @@ def _column_numbers(column: Any, name: str) -> np.ndarray:
 
 
 def dates_message(name: str) -> str:
-    return f"{name} holds dates or durations. Convert them to numbers in a unit of your choice, such as days."
+    return f"{name} holds dates or durations, where numbers are needed. Convert them to a unit such as days."
 
 
 def are_names(labels: Sequence[Any] | None) -> bool:

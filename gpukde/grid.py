@@ -1,6 +1,5 @@
 """Values on a product grid."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -17,8 +16,9 @@ CLUSTER_VALUES = 5
 class Grid:
     """``values[i, j]`` belongs to the point ``(axes[0][i], axes[1][j])``.
 
-    ``axes`` are NumPy arrays and ``names`` their columns' names. ``values`` has one further, last axis where there
-    are several responses. If ``averaged``, each is a density's mean over the cell about that point.
+    ``axes`` are NumPy arrays of numbers, times or levels, and ``names`` their columns' names. ``values`` has one
+    further, last axis where there are several responses. If ``averaged``, each is a density's mean over the cell
+    about that point.
     """
 
     axes: tuple[np.ndarray, ...]
@@ -27,7 +27,8 @@ class Grid:
     averaged: bool = False
 
     def __repr__(self) -> str:
-        spans = (f"{name}: {axis[0]:g} to {axis[-1]:g}" for name, axis in zip(self.names, self.axes, strict=True))
+        ends = ([f"{end:g}" if isinstance(end, float) else str(end) for end in axis[[0, -1]]] for axis in self.axes)
+        spans = (f"{name}: {' to '.join(pair)}" for name, pair in zip(self.names, ends, strict=True))
         return f"Grid({', '.join(spans)}, shape={tuple(self.values.shape)}{', averaged' * self.averaged})"
 
     def to_xarray(self) -> Any:
@@ -39,30 +40,41 @@ class Grid:
         return xarray.DataArray(values, coords=dict(zip(self.names, self.axes, strict=True)), dims=dims)
 
 
-def node_counts(grid: Any, d: int) -> list[int] | None:
-    """Return the nodes along each axis if ``grid`` asks for even axes by count, else None."""
-    counts = [grid] * d if isinstance(grid, Integral) else grid
-    if not (isinstance(counts, tuple | list) and len(counts) == d and all(isinstance(c, Integral) for c in counts)):
-        return None
-    if min(counts) < 2:
-        raise ValueError(f"grid needs at least 2 nodes along each axis, got {grid!r}.")
-    return [int(count) for count in counts]
+def asked_axes(grid: Any, d: int) -> list[Any]:
+    """Return for each column a node count, None, or its axis. One column's axis may come without the enclosing list."""
+    if grid is None or isinstance(grid, Integral):
+        asked = [grid] * d
+    else:
+        try:
+            first = next(iter(grid))
+            is_list = isinstance(grid, tuple | list) and len(grid) == 1 and (first is None or is_count(first))
+            asked = [grid] if d == 1 and np.ndim(first) == 0 and not is_list else list(grid)
+        except (TypeError, ValueError, StopIteration):
+            raise ValueError(f"{_expected(d)}, got {grid!r}.") from None
+    if len(asked) != d:
+        raise ValueError(f"{_expected(d)}, got {len(asked)}.")
+    return asked
 
 
-def check_axes(grid: Any, d: int) -> tuple[np.ndarray, ...]:
-    """Return ``d`` increasing axes as float64 arrays. One column's axis may come without the enclosing list."""
-    expected = f"grid must be a node count or a list of {d} increasing axes, one per column"
+def is_count(entry: Any) -> bool:
+    return isinstance(entry, Integral) and not isinstance(entry, np.timedelta64)
+
+
+def check_axis(given: Any, k: int, d: int) -> np.ndarray:
+    """Return an increasing axis as a float64 array."""
     try:
-        given: Sequence[Any] = [grid] if d == 1 and np.ndim(next(iter(grid))) == 0 else grid
-        axes = tuple(np.array(as_lists(a), dtype=np.float64) for a in given)
-    except (TypeError, ValueError, StopIteration):
-        raise ValueError(f"{expected}, got {grid!r}.") from None
-    if len(axes) != d:
-        raise ValueError(f"{expected}, got {len(axes)}.")
-    for k, axis in enumerate(axes):
-        if axis.ndim != 1 or axis.size == 0 or not np.isfinite(axis).all() or (np.diff(axis) <= 0).any():
-            raise ValueError(f"{expected}; axis {k} is not a finite, strictly increasing 1-D sequence.")
-    return axes
+        axis = (
+            np.array(as_lists(given), dtype=np.float64) if np.asarray(as_lists(given)).dtype.kind not in "Mm" else None
+        )
+    except (TypeError, ValueError):
+        axis = None
+    if axis is None or axis.ndim != 1 or axis.size == 0 or not np.isfinite(axis).all() or (np.diff(axis) <= 0).any():
+        raise ValueError(f"{_expected(d)}; axis {k} is not a finite, strictly increasing 1-D sequence of numbers.")
+    return axis
+
+
+def _expected(d: int) -> str:
+    return f"grid must be a node count or a list of {d} increasing axes, one per column"
 
 
 def default_nodes(d: int) -> int:

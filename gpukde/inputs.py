@@ -104,8 +104,16 @@ def check_rtol(rtol: object) -> float:
     return float(rtol)
 
 
-def read_table(data: Any, name: str, backend: Backend, *, copy: bool = False, allow_empty: bool = False) -> Table:
-    """Return ``data`` as a table, a 1-D array as one column. ``name`` is the argument's, for messages."""
+def read_table(
+    data: Any,
+    name: str,
+    backend: Backend,
+    *,
+    copy: bool = False,
+    allow_empty: bool = False,
+    names: Sequence[str] | None = None,
+) -> Table:
+    """Return ``data`` as a table, a 1-D array as one column. ``name`` and the columns' ``names`` are for messages."""
     array = read_numbers(data, name, allow_empty)
     flat = array.ndim < 2
     array = backend.asarray(array, copy)
@@ -115,7 +123,9 @@ def read_table(data: Any, name: str, backend: Backend, *, copy: bool = False, al
         raise ValueError(f"{name} is empty: it has shape {(n, d)}.")
     low, high = backend.extent(array) if n else (np.zeros(d), np.zeros(d))
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
-        raise ValueError(not_finite(backend, array, name, column_names(data), np.isfinite(low) & np.isfinite(high)))
+        raise ValueError(
+            not_finite(backend, array, name, names or column_names(data), np.isfinite(low) & np.isfinite(high))
+        )
     return Table(array, low, high, flat)
 
 
@@ -127,6 +137,13 @@ def read_weights(weights: Any, n: int, backend: Backend) -> Array | None:
     check_weight_shape(table.array.shape[: 1 if table.flat else 2], n)
     check_weight_range(table.low[0], table.high[0])
     return None if table.low[0] == table.high[0] else table.array.ravel() / table.high[0]
+
+
+def total_log_density(backend: Backend, logs: Any, weights: Any) -> float:
+    """Return the sum of the logarithms, with the weights scaled to mean one."""
+    logs = backend.asarray(logs)
+    weights = read_weights(weights.compute() if is_dask(weights) else weights, len(logs), backend)
+    return float(logs.sum() if weights is None else (logs[weights > 0] * weights[weights > 0]).sum() / weights.mean())
 
 
 def read_shares(shares: Any, name: str, backend: Backend) -> Array:

@@ -27,6 +27,9 @@ def refuse_gradient(array: Any, name: str) -> None:
 def as_lists(setting: Any) -> Any:
     """Return an array of any library, on any device, as nested lists, and anything else as it is."""
     refuse_gradient(setting, "A setting")
+    if getattr(getattr(setting, "dtype", None), "kind", "f") in "Mm":
+        # NumPy would give times in fine units as bare counts.
+        return list(map(as_lists, setting)) if setting.ndim else setting
     return setting.tolist() if hasattr(setting, "tolist") else setting
 
 

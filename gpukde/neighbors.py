@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import MultiOutputMixin
 
 from gpukde.fitting import evaluate
+from gpukde.fitting.axes import scales_of
 from gpukde.fitting.estimator import Estimator
 from gpukde.fitting.job import Job
 from gpukde.fitting.model import Model
@@ -34,17 +35,21 @@ class _Neighbours(Estimator):
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """Return the (m, k) distances and row numbers of exactly k neighbours, by distance and then by row.
 
-        Without X, the queries are the training rows, and none is its own neighbour. Nor is any row of weight zero.
+        Without X, the queries are the training rows, and none is its own neighbour. Nor is any row of weight zero,
+        or of its group.
         """
         model = self._model
         k = check_count(
-            self.n_neighbors_ if n_neighbors is None else n_neighbors, "n_neighbors", len(model.plan) - (X is None)
+            self.n_neighbors_ if n_neighbors is None else n_neighbors,
+            "n_neighbors",
+            model.plan.others if X is None else len(model.plan),
         )
 
         def finish(model: Model, queries: Queries, sums: None) -> Any:
             queries, copies = distinct_queries(model.backend, queries)
             distances, rows = (part[copies] for part in ranked(model.plan.searcher, queries, k))
             rows = rows if model.dropped is None else model.xp.asarray(model.kept_rows())[rows]
+            distances = distances / scales_of(model).along[0].width_unit
             return (distances, rows) if return_distance else rows
 
         job = Job(finish, numbers=k)
@@ -87,20 +92,27 @@ class KNeighborsRegressor(MultiOutputMixin, R2Mixin, _Neighbours):
     """
 
     def __init__(
-        self, n_neighbors: int | str = 5, *, quantile: Any = None, metric: Any = "euclidean", backend: str = "auto"
+        self,
+        n_neighbors: int | str = 5,
+        *,
+        quantile: Any = None,
+        metric: Any = "euclidean",
+        scales: Any = None,
+        backend: str = "auto",
     ) -> None:
         self.n_neighbors = n_neighbors
         self.quantile = quantile
         self.metric = metric
+        self.scales = scales
         self.backend = backend
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), with one response, (n,), or several, (n, C).
 
         Weights count in the mean or quantile. They do not change which rows are nearest, unless they are zero.
         """
         training, levels = (
-            Training(self, X, sample_weight),
+            Training(self, X, sample_weight, "neighbours", groups=groups),
             None if self.quantile is None else check_quantile(self.quantile),
         )
         given = training.given
@@ -161,16 +173,23 @@ class KNeighborsClassifier(AccuracyMixin, _Neighbours):
     classes_: np.ndarray
 
     def __init__(
-        self, n_neighbors: int | str = 5, *, loss: Any = None, metric: Any = "euclidean", backend: str = "auto"
+        self,
+        n_neighbors: int | str = 5,
+        *,
+        loss: Any = None,
+        metric: Any = "euclidean",
+        scales: Any = None,
+        backend: str = "auto",
     ) -> None:
         self.n_neighbors = n_neighbors
         self.loss = loss
         self.metric = metric
+        self.scales = scales
         self.backend = backend
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), with their labels, (n,): numbers or strings."""
-        training = Training(self, X, sample_weight)
+        training = Training(self, X, sample_weight, "neighbours", groups=groups)
         given, xp = training.given, training.given.xp
         classes, codes = read_labels(y, len(given), given.backend, given.weights, training.owner)
         costs, count = check_loss(self.loss, classes), len(classes)

@@ -77,7 +77,8 @@ class PinballLoss(Loss):
         assert points.values is not None
         y, levels = points.values[0][queries.exclude], xp.asarray(self.levels)[:, None]
         weights = xp.ones(len(y)) * points.amounts(0, queries.exclude)
-        overall = self._of_the_others(xp, points, levels, queries.exclude) if windows[0].profile.compact else 0.0
+        may_be_empty = any(window.may_be_empty for window in windows)
+        overall = self._of_the_others(xp, points, levels, queries.exclude) if may_be_empty else 0.0
         scores = np.empty(len(windows))
         with progress(len(windows)) as advance:
             for index, quantiles in kernel_quantiles(ordered, queries, windows, rtol, self.levels):
@@ -118,6 +119,7 @@ class KernelQuantileRegression(RegressorMixin, Estimator):
         kernel: str = "gaussian",
         metric: Any = "euclidean",
         bandwidth_form: str = "diagonal",
+        scales: Any = None,
         periods: Any = None,
         rtol: float = 1e-5,
         backend: str = "auto",
@@ -127,13 +129,14 @@ class KernelQuantileRegression(RegressorMixin, Estimator):
         self.kernel = kernel
         self.metric = metric
         self.bandwidth_form = bandwidth_form
+        self.scales = scales
         self.periods = periods
         self.rtol = rtol
         self.backend = backend
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), with one response, (n,)."""
-        training, levels = Training(self, X, sample_weight), check_quantile(self.quantile)
+        training, levels = Training(self, X, sample_weight, groups=groups), check_quantile(self.quantile)
         responses, values = read_exact_responses(require_responses(y, training.owner), training.given)
         if not responses.flat:
             # scikit-learn's warning for a column vector, or its error for several columns.
@@ -175,7 +178,7 @@ class KernelQuantileRegression(RegressorMixin, Estimator):
 
         def quantiles(model: Model, queries: Queries) -> Array:
             [(_, values)] = kernel_quantiles(model.plan, queries, [window], model.rtol, levels)
-            if window.profile.compact:
+            if window.may_be_empty:
                 note_empty(model.xp.isnan(values[0]))
             return model.responses.restore(model.xp, values)  # type: ignore[union-attr]
 

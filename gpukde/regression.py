@@ -1,5 +1,6 @@
 """Kernel regression."""
 
+import math
 from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
@@ -9,6 +10,7 @@ from sklearn.base import MultiOutputMixin
 
 from gpukde.bandwidth import Window, whitening
 from gpukde.fitting import evaluate
+from gpukde.fitting.axes import scales_of
 from gpukde.fitting.empty_windows import note_empty
 from gpukde.fitting.estimator import Estimator
 from gpukde.fitting.job import Job
@@ -19,7 +21,13 @@ from gpukde.selection import Loss
 from gpukde.selection.criteria import SquaredError
 from gpukde.statistics.local_fit import LocalFit, LocalMean, LocalPlane, PlaneError, refuse_wide_planes
 from gpukde.statistics.responses import R2Mixin, Responses, read_responses, require_responses
-from gpukde.statistics.uncertainty import HIGHEST_SIMULTANEOUS_LEVEL, confidence_band, noise_of, with_errors
+from gpukde.statistics.uncertainty import (
+    HIGHEST_SIMULTANEOUS_LEVEL,
+    confidence_band,
+    noise_of,
+    slopes_with_errors,
+    with_errors,
+)
 from gpukde.sums import Array, Queries, Request, Sums, Targets
 
 
@@ -46,6 +54,7 @@ class KernelRegression(MultiOutputMixin, R2Mixin, Estimator):
         metric: Any = "euclidean",
         bandwidth_form: str = "diagonal",
         degree: int = 0,
+        scales: Any = None,
         periods: Any = None,
         rtol: float = 1e-5,
         backend: str = "auto",
@@ -55,16 +64,20 @@ class KernelRegression(MultiOutputMixin, R2Mixin, Estimator):
         self.metric = metric
         self.bandwidth_form = bandwidth_form
         self.degree = degree
+        self.scales = scales
         self.periods = periods
         self.rtol = rtol
         self.backend = backend
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Take the rows of X, (n, d) or (n,), with one response, (n,), or several, (n, C)."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Take the rows of X, (n, d) or (n,), with one response, (n,), or several, (n, C).
+
+        Rows with one label in ``groups`` depend on each other. They are left out together, and errors allow for them.
+        """
         if self.degree not in (0, 1):
             raise ValueError(f"degree must be 0 (the local mean) or 1 (local linear), got {self.degree!r}.")
         training, y = (
-            Training(self, X, sample_weight, *["plane"] * int(self.degree)),
+            Training(self, X, sample_weight, *["plane"] * int(self.degree), groups=groups),
             require_responses(y, type(self).__name__),
         )
         if training.may_stream(y):
@@ -72,10 +85,11 @@ class KernelRegression(MultiOutputMixin, R2Mixin, Estimator):
         else:
             responses, values = read_responses(y, training.given)
             training.take_table(values)
-        if self.degree:
+        factors = training.model.plan.geometry.factors
+        if degree := int(self.degree and not (factors and factors.alone)):
             refuse_wide_planes(len(training.model.plan.rows.low))
-        training.choose_window(_loss(responses, self.degree))
-        return training.finish(responses=responses, degree=int(self.degree))
+        training.choose_window(_loss(responses, degree))
+        return training.finish(responses=responses, degree=degree)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the estimate at each row of X: NaN, with a warning, where a compact window holds no data.
@@ -88,12 +102,13 @@ class KernelRegression(MultiOutputMixin, R2Mixin, Estimator):
         """Return `predict` as a `Grid`, or two. ``grid`` is a number of nodes along each axis, or a list of axes."""
         return evaluate.on_grid(*self._estimates(return_std), grid)
 
-    def gradient(self, X: Any) -> Any:
+    def gradient(self, X: Any, return_std: bool = False) -> Any:
         """Return the slope along each column at each row of X: (m, d), or (m, C, d) for a 2-D y.
 
-        At degree 0 it is the derivative of `predict`; at degree 1, the slope of the local plane.
+        At degree 0 it is the derivative of `predict`; at degree 1, the slope of the local plane. It is per day or
+        hour along times, and NaN along a factor. With ``return_std``, return it with its standard error.
         """
-        model, window = self._model, self._window
+        model, window = self._whole("gradient(return_std=True)") if return_std else self._model, self._window
         refuse(
             "gradient",
             model.plan.geometry.kind,
@@ -101,17 +116,19 @@ class KernelRegression(MultiOutputMixin, R2Mixin, Estimator):
             window.neighbours > 0 and "nearest",
         )
 
-        def finish(model: Model, queries: Queries, sums: Sums | None) -> Array:
-            xp, [queries], responses = model.xp, model.plan.with_radii(queries, [window]), _responses(model)
-            slopes = _fit(model, window).slopes(queries, sums) / (1.0 if queries.radii is None else queries.radii)
-            _note_empty(model, window, slopes[0])
-            slopes = (xp.asarray(whitening(window.bandwidth)) @ slopes).transpose(2, 0, 1) * xp.asarray(
-                responses.scale
-            )[:, None]
-            return slopes[:, 0] if responses.flat else slopes
+        def finish(model: Model, queries: Queries, sums: Sums | None) -> Any:
+            fit, [queries], axes = (
+                _fit(model, window),
+                model.plan.with_radii(queries, [window]),
+                whitening(window.bandwidth),
+            )
+            if not return_std:
+                return _in_users_units(model, window, queries, model.xp.asarray(axes) @ fit.slopes(queries, sums))
+            slopes, errors = slopes_with_errors(fit, noise_of(fit), queries, axes)
+            return _in_users_units(model, window, queries, slopes), _in_users_units(model, None, queries, errors)
 
-        request = None if window.neighbours else _fit(model, window).request(slopes=True)
-        return evaluate.at_rows(model, self._job(finish, request), X)
+        request = None if window.neighbours or return_std else _fit(model, window).request(slopes=True)
+        return evaluate.at_rows(model, self._job(finish, request, 1 + return_std), X)
 
     def confidence_band(
         self, X: Any, level: float = 0.95, simultaneous: bool = False, random_state: Any = 0
@@ -184,6 +201,21 @@ def _fit(model: Model, window: Window) -> LocalFit:
     return (LocalPlane if model.degree else LocalMean)(model.plan, window, model.rtol, len(responses.scale))
 
 
+def _in_users_units(model: Model, window: Window | None, queries: Queries, slopes: Array) -> Array:
+    """Return (C, d, m) slopes along the coordinates as `KernelRegression.gradient` does. Note a window's empty ones."""
+    xp, scales, responses = model.xp, scales_of(model), _responses(model)
+    if window:
+        _note_empty(model, window, slopes[0])
+    slopes = slopes * xp.asarray(responses.scale)[:, None, None] / (1.0 if queries.radii is None else queries.radii)
+    result = xp.full((len(queries), len(slopes), len(scales.columns)), math.nan)
+    for j, k in enumerate(scales.numeric):
+        scale = scales.columns[k]
+        result[:, :, k] = (
+            slopes[:, j] * (xp.exp(scale.log_slope(xp, queries.column(j))) if scale.is_curved else scale.unit)
+        ).T
+    return result[:, 0] if responses.flat else result
+
+
 def _note_empty(model: Model, window: Window, values: Array) -> None:
-    if window.profile.compact:
+    if window.may_be_empty:
         note_empty(model.xp.isnan(values[0]))

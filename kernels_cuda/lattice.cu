@@ -7,21 +7,24 @@ constexpr int CELL = 4;
 
 // `runs` is (D, most_runs, 3): each run's first cell, its cells, and where it starts in storage, in cells.
 // `nodes` is the stored length of each axis. A window is 2^-(t * decay)^2 at t steps from its point.
+// Copies of the lattice lie end to end, and `layers` gives each point's, or is null.
 template <int D>
 struct Frame {
     const double* runs;
     i64 most_runs, nodes[D];
     double steps[D], decay;
+    const int* layers;
+    i64 layer_count;
 
-    // Returns the storage index of the first node of the point's footprint, or -1 if the point is outside.
+    // Returns the storage index of the first node of point i's footprint, or -1 if the point is outside.
     // offsets[k] is the point's distance from the footprint's middle, in steps.
     template <class Real>
-    INLINE i64 locate(const double* x, Real (&offsets)[D]) const {
-        i64 corner = 0;
+    INLINE i64 locate(const double* x, i64 i, Real (&offsets)[D]) const {
+        i64 corner = layers ? __ldg(layers + i) : 0;
         bool outside = false;
 #pragma unroll
         for (int k = 0; k < D; ++k) {
-            const double coordinate = __ldg(x + k), cell = floor(coordinate / (CELL * steps[k]));
+            const double coordinate = __ldg(x + i * D + k), cell = floor(coordinate / (CELL * steps[k]));
             offsets[k] = fma(-cell, CELL * steps[k], coordinate) / steps[k] - CELL / 2;
             i64 stored = -1;
             for (const double *run = runs + k * most_runs * 3, *end = run + most_runs * 3; run < end; run += 3)
@@ -54,7 +57,7 @@ template <int D>
 __global__ void cell_keys(const CellArgs<D> a) {
     const i64 i = blockIdx.x * (i64)blockDim.x + threadIdx.x;
     float offsets[D];
-    if (i < a.count) a.keys[i] = a.frame.locate(a.x + i * D, offsets);
+    if (i < a.count) a.keys[i] = a.frame.locate(a.x, i, offsets);
 }
 
 // `order` lists the points by cell; this launch takes first to stop - 1 of them. `values` is one column, or null.
@@ -99,7 +102,7 @@ __global__ __launch_bounds__(THREADS) void spread(const SpreadArgs<D> a) {
         __syncthreads();
         if (threadIdx.x < count) {
             const i64 j = __ldg(a.order + start + threadIdx.x);
-            corners[threadIdx.x] = a.frame.locate(a.x + j * D, offsets[threadIdx.x]);
+            corners[threadIdx.x] = a.frame.locate(a.x, j, offsets[threadIdx.x]);
             amounts[threadIdx.x] = (a.weights ? __ldg(a.weights + j) : 1) * (a.values ? __ldg(a.values + j) : 1);
         }
         __syncthreads();
@@ -121,7 +124,7 @@ __global__ __launch_bounds__(THREADS) void spread(const SpreadArgs<D> a) {
     flush();
 }
 
-// `fields` is (gridDim.y, *nodes) in Real and `out` (gridDim.y, count). `order` may be null.
+// `fields` is (gridDim.y, layer_count, *nodes) in Real and `out` (gridDim.y, count). `order` may be null.
 template <int D>
 struct GatherArgs {
     Frame<D> frame;
@@ -150,11 +153,11 @@ __global__ __launch_bounds__(128) void gather(const GatherArgs<D> a) {
     if (slot >= a.stop) return;
     const i64 i = a.order ? __ldg(a.order + slot) : slot;
     Real offsets[D], last[F], sum = 0;
-    const i64 corner = a.frame.locate(a.x + i * D, offsets);
+    const i64 corner = a.frame.locate(a.x, i, offsets);
     if (corner >= 0) {
 #pragma unroll
         for (int node = 0; node < F; ++node) last[node] = a.frame.template window<F>(node, offsets[D - 1]);
-        const Real* field = (const Real*)a.fields + blockIdx.y * a.frame.size() + corner;
+        const Real* field = (const Real*)a.fields + blockIdx.y * a.frame.layer_count * a.frame.size() + corner;
         for (int outer = 0; outer < (D > 2 ? F : 1); ++outer) {
             Real plane = 0;
 #pragma unroll 4

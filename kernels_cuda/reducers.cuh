@@ -2,7 +2,7 @@
 //
 // In both kernels a warp meets 32 queries with a leaf of 32 points. A thread has four of the queries, which it shares
 // with three neighbouring lanes, and is handed its points two at a time.
-#include "window.cuh"
+#include "keys.cuh"
 
 constexpr int ROWS = 4, MOST_WINDOWS = 4;
 
@@ -14,6 +14,7 @@ struct Reduction {
     Points points;
     Queries queries;
     Window window;
+    Keys keys;
     const void* columns;
     const double* slack;
     i64 padded_points;
@@ -38,7 +39,7 @@ INLINE T over_four_lanes(T x, Combine combine) {
     return combine(x, __shfl_xor_sync(ALL_LANES, x, 2));
 }
 
-template <class Real, int INNER, int OUTER, int NORM, int B, int C, bool EXCLUDES>
+template <class Real, int INNER, int OUTER, int NORM, int B, int C, bool EXCLUDES, bool KEYED>
 struct Summer {
     static constexpr bool COMPACT = INNER != GAUSSIAN, STEP = COMPACT && INNER != TABLE && OUTER == 0;
     const Reduction& a;
@@ -72,9 +73,11 @@ struct Summer {
                     measured = is_inside<NORM>(a.points, j + e, a.queries.x + query(r) * a.points.dims, a.window) ? 0 : 2;
                 if (EXCLUDES && j + e == excluded[r]) measured = (Real)infinity();
                 if (COMPACT && !STEP && measured < 1 + band[r]) inside[r] += columns[0].of[e];
+                const Real cost = KEYED ? a.keys.template cost<Real>(min(j + e, a.points.count - 1), query(r)) : 0;
 #pragma unroll
                 for (int b = 0; b < B; ++b) {
-                    const Real weight = profile<INNER, OUTER>(B == 1 ? measured : measured * narrowing[b], a.window.table);
+                    const Real narrowed = B == 1 ? measured : measured * narrowing[b];
+                    const Real weight = KEYED ? keyed_profile<INNER, OUTER>(narrowed, cost, a.window.table) : profile<INNER, OUTER>(narrowed, a.window.table);
 #pragma unroll
                     for (int c = 0; c < C; ++c) part[r][b][c] = fma(weight, columns[c].of[e], part[r][b][c]);
                 }

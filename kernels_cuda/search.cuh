@@ -2,6 +2,7 @@
 //
 // Lower bounds on a leaf's distance come from its box in few dimensions. In many, where boxes prune nothing, they
 // come from a float32 screen of all the pairs (see reducers.cuh): level l of it is (queries from screen_first on, entries).
+#include "keys.cuh"
 #include "walk.cuh"
 
 constexpr int SEARCH_WARPS = 4;
@@ -14,6 +15,7 @@ struct Search {
     double screen_unit;
     Queries queries;
     Window window;
+    Keys keys;
 };
 
 template <int NORM, int D>
@@ -70,11 +72,16 @@ struct Searcher {
 
     // The logarithm of point j's weight under the Gaussian.
     INLINE double log_weight(i64 j, double folded) const {
-        const double exponent = measure<NORM, GAUSSIAN>(folded, search.window.p) * (-0.5 / (radius * radius));
+        double exponent = measure<NORM, GAUSSIAN>(folded, search.window.p) * (-0.5 / (radius * radius));
+        if (search.keys.count && folded < infinity()) exponent -= 0.6931471805599453 * search.keys.cost<double>(j, query);
         return search.points.log_weights && folded < infinity() ? exponent + __ldg(search.points.log_weights + j) : exponent;
     }
 
-    INLINE double sample_weight(i64 j) const { return search.points.weights ? __ldg(search.points.weights + j) : 1; }
+    // What multiplies a compact profile at point j.
+    INLINE double sample_weight(i64 j) const {
+        const double weight = search.points.weights ? __ldg(search.points.weights + j) : 1;
+        return search.keys.count ? weight * halvings(search.keys.cost<double>(j, query)) : weight;
+    }
 
     // A compact profile at r, in radii.
     INLINE double compact_weight(double r) const {

@@ -4,6 +4,7 @@
 // Each leaf passes through shared memory, re-centred on the warp's box in float64 before the cast to Real, so
 // accuracy does not depend on where the data lie. Four leaves are summed in Real, then added to doubles.
 // Lanes past the last query repeat it: they still stage points and must reach each barrier.
+#include "keys.cuh"
 #include "walk.cuh"
 
 constexpr int WARPS = 4, MOST_COLUMNS = 8, MOST_WINDOWS = 4;
@@ -14,6 +15,7 @@ struct TileArgs {
     Points points;
     Levels<double> boxes;
     Queries queries;
+    Keys keys;
     Window window;
     double skip_share, expand_within, narrowing[MOST_WINDOWS];
     i64 columns[MOST_COLUMNS];
@@ -44,8 +46,9 @@ INLINE constexpr double axis_units(double unit) {
 // CHECKED looks at each pair, for a left-out row or a step's edge.
 enum Form { PLAIN, EXPANDED, CHECKED };
 
-// One warp's queries and sums. All its methods are inlined, so its arrays stay in registers.
-template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, int... TERMS>
+// One warp's queries and sums, under K keys of which the first TABLED have tables.
+// All its methods are inlined, so its arrays stay in registers.
+template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, int K, int TABLED, int... TERMS>
 struct Tile {
     static constexpr int T = sizeof...(TERMS), C = column_count<TERMS...>();
     static constexpr bool COMPACT = INNER != GAUSSIAN, STEP = COMPACT && INNER != TABLE && OUTER == 0;
@@ -60,6 +63,7 @@ struct Tile {
 
     const TileArgs& a;
     Real (&staged)[LEAF][WIDTH];
+    int (&staged_keys)[LEAF][K ? K : 1];
     double (&frame)[4][D];
     const i64 first_slot;
     const int lane;
@@ -68,14 +72,17 @@ struct Tile {
     // distance past which the query needs no point.
     Real q[R][D], offset[R], band[R], cut[R], shift[R], narrowing[B];
     i64 excluded[R];
+    int keys[R][K ? K : 1];
+    Real if_equal[K ? K : 1], if_different[K ? K : 1];
     bool expand;
     Real part[R][B][T] = {}, inside[R] = {}, visited = 0;
     double total[R][B][T] = {};
 
-    INLINE Tile(const TileArgs& a, Real (&staged)[LEAF][WIDTH], double (&frame)[4][D], i64 first_slot)
-        : a(a), staged(staged), frame(frame), first_slot(first_slot), lane(lane_index()), p(a.window.p) {
+    INLINE Tile(const TileArgs& a, Real (&staged)[LEAF][WIDTH], int (&staged_keys)[LEAF][K ? K : 1], double (&frame)[4][D], i64 first_slot)
+        : a(a), staged(staged), staged_keys(staged_keys), frame(frame), first_slot(first_slot), lane(lane_index()), p(a.window.p) {
         find_frame();
         load_queries();
+        load_keys();
     }
 
     INLINE i64 query(int r) const { return a.queries.at(min(first_slot + r * 32 + lane, a.queries.stop - 1)); }
@@ -125,6 +132,27 @@ struct Tile {
         for (int r = 0; r < R; ++r) shift[r] = expand ? shift[r] : 0;
 #pragma unroll
         for (int b = 0; b < B; ++b) narrowing[b] = INNER == GAUSSIAN || INNER == 2 ? a.narrowing[b] * a.narrowing[b] : a.narrowing[b];
+    }
+
+    INLINE void load_keys() {
+#pragma unroll
+        for (int k = 0; k < K; ++k) {
+            if_equal[k] = a.keys.rule(k, 0);
+            if_different[k] = a.keys.rule(k, 1);
+#pragma unroll
+            for (int r = 0; r < R; ++r) keys[r][k] = __ldg(a.keys.of_queries + query(r) * K + k);
+        }
+    }
+
+    INLINE Real key_cost(int j, int r) const {
+        Real total = 0;
+#pragma unroll
+        for (int k = 0; k < K; ++k) {
+            const int of_row = staged_keys[j][k];
+            const Real cost = k < TABLED ? a.keys.template listed<Real>(of_row + keys[r][k]) : of_row == keys[r][k] ? if_equal[k] : if_different[k];
+            total = k ? total + cost : cost;
+        }
+        return total;
     }
 
     INLINE double box_bound(int level, i64 box) const {
@@ -178,6 +206,11 @@ struct Tile {
         visited += x[D];
         __syncwarp();
 #pragma unroll
+        for (int k = 0; k < K; ++k) {
+            const int key = __ldg(a.keys.of_rows + j * K + k);
+            staged_keys[lane][k] = k < TABLED ? a.keys.line(k, key) : key;
+        }
+#pragma unroll
         for (int k = 0; k < WIDTH; ++k) staged[lane][k] = x[k];
         __syncwarp();
     }
@@ -202,9 +235,11 @@ struct Tile {
                     measured = is_inside<NORM>(a.points, leaf * LEAF + j, a.queries.x + query(r) * D, a.window) ? 0 : 2;
                 if (FORM == CHECKED && leaf * LEAF + j == excluded[r]) measured = (Real)infinity();
                 if (COMPACT && !STEP && measured < 1 + band[r]) inside[r] += x[D];
+                const Real cost = key_cost(j, r);
 #pragma unroll
                 for (int b = 0; b < B; ++b) {
-                    const Real weight = profile<INNER, OUTER>(B == 1 ? measured : measured * narrowing[b], a.window.table);
+                    const Real narrowed = B == 1 ? measured : measured * narrowing[b];
+                    const Real weight = K ? keyed_profile<INNER, OUTER>(narrowed, cost, a.window.table) : profile<INNER, OUTER>(narrowed, a.window.table);
                     int t = 0;
                     ((part[r][b][t] = fma(times_axes<TERMS / 16>(weight, u), x[D + TERMS % 16], part[r][b][t]), ++t), ...);
                 }
@@ -251,7 +286,9 @@ struct Tile {
         if (COMPACT) {
             error += inside[r] * (double)(band[r] * narrowing[b]) * (INNER == TABLE ? 2 : 0.25f * INNER * OUTER);
             if (!STEP && band[r] > 0.01f) error = infinity();
-            if (a.points.weights && is_single<Real>()) error += leaves * (LEAF * 1e-37);
+            if ((K || a.points.weights) && is_single<Real>()) error += leaves * (LEAF * 1e-37);
+            // A cost is rounded too, by the more the less the pairs weigh.
+            if (K && sum > 0) error += sum * (2 * EPSILON * fmaxf((float)(log2((double)visited) - log2(sum)), 1.f));
             return error;
         }
         // Weights below this are lost to underflow, or to the cut at FARTHEST. A moment weighs them more.
@@ -283,15 +320,16 @@ struct Tile {
     }
 };
 
-template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, int... TERMS>
+template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, int K, int TABLED, int... TERMS>
 __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
-    using Own = Tile<Real, INNER, OUTER, NORM, D, R, B, TERMS...>;
+    using Own = Tile<Real, INNER, OUTER, NORM, D, R, B, K, TABLED, TERMS...>;
     __shared__ __align__(16) Real staged[WARPS][LEAF][Own::WIDTH];
+    __shared__ int staged_keys[WARPS][LEAF][K ? K : 1];
     __shared__ double frames[WARPS][4][D];
     const int warp = threadIdx.x / 32;
     const i64 first_slot = a.queries.first + (blockIdx.x * (i64)WARPS + warp) * (32 * R);
     if (first_slot >= a.queries.stop) return;
-    Own tile(a, staged[warp], frames[warp], first_slot);
+    Own tile(a, staged[warp], staged_keys[warp], frames[warp], first_slot);
 
     // All the points together, each weighing less than skip_share * total / total_weight, cannot matter.
     const float log_allowance = __log2f((float)(a.points.total_weight / a.skip_share));

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import shlex
 from contextlib import ExitStack
 
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import gpukde.backends
+import gpukde.cli
 from gpukde.backends.cuda.backend import CudaBackend
 from gpukde.sums.forcing import forced
+from tests.commands import Outcome
 from tests.harness import HostDevice
 
 HAS_GPU = gpukde.backends.cuda_problem() is None
@@ -68,3 +71,9 @@ def paths(caplog):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda line: Outcome(gpukde.cli.main(shlex.split(line)), *capsys.readouterr())

@@ -68,7 +68,7 @@ def test_responses_in_another_order_are_not_scored(columns):
 @pytest.mark.parametrize(("cell", "message"), [(None, "column 'b'"), ("red", "encode or drop column 'b'")])
 def test_a_bad_column_is_named(library, cell, message):
     with pytest.raises(ValueError, match=message):
-        KernelDensity(1.0).fit(FRAMES[library]({"a": [1.0, 2.0], "b": [cell, cell or 1]}))
+        KernelDensity(1.0, scales="linear").fit(FRAMES[library]({"a": [1.0, 2.0], "b": [cell, cell or 1]}))
 
 
 @pytest.mark.parametrize("model", SUPERVISED, ids=repr)

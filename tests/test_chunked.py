@@ -9,7 +9,7 @@ from gpukde.backends.values import Request
 from gpukde.bandwidth import Window
 from gpukde.kernels import get_kernel
 from gpukde.rows import survey
-from gpukde.rows.chunks import Stream
+from gpukde.rows.chunks import Conversion, Stream
 from gpukde.rows.survey import outlined, surveyed
 from gpukde.sums import TOTAL, Nodes, Plan, Queries, Term
 from gpukde.sums.own_rows import loo_means, loo_sums, pair_total
@@ -42,7 +42,7 @@ def chunked(backend, take_path, tmp_path):
             None if a is None else mapped(tmp_path, a, name) for a, name in zip((X, weights, y), "Xwy", strict=True)
         ]
         take_path(chunk_rows=size)
-        rows = outlined(*surveyed(*arrays, backend))
+        rows = outlined(*surveyed(*arrays, backend, None), Conversion())
         assert rows.parts == -(-len(X) // size) > 1
         return Plan(rows)
 

@@ -1,14 +1,11 @@
 """The commands give the library's answers, and leave the user's files whole."""
 
 import csv
-import io
 import re
-import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import duckdb
 import numpy as np
@@ -19,31 +16,9 @@ import gpukde
 import gpukde.cli
 import gpukde.cli.machine
 import gpukde.cli.writing
-from gpukde.cli import main
 from tests import oracle
 
 WELLS = "regress wells.csv -x east -x north -y depth"
-
-
-class Outcome(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-    @property
-    def table(self):
-        assert self.status == 0, self.err
-        header, *rows = csv.reader(io.StringIO(self.out))
-        return {name: [row[k] for row in rows] for k, name in enumerate(header)}
-
-    def numbers(self, *names):
-        return np.array([[float(cell or "nan") for cell in self.table[name]] for name in names]).T.squeeze()
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda line: Outcome(main(shlex.split(line)), *capsys.readouterr())
 
 
 def save(name, **columns):
@@ -261,7 +236,7 @@ def test_a_failed_write_leaves_the_old_files_alone(run, wells, monkeypatch):
     [
         ("density nowhere.csv -x a", "nowhere.csv: no such file"),
         ("density wells.csv -x west", "Its columns are 'east', 'north', 'depth', 'w', 'soil'"),
-        ("density wells.csv -x soil", "wells.csv, line 2, column 'soil'"),
+        ("density wells.csv -x soil --scale soil=linear", "wells.csv, line 2, column 'soil'"),
         ("density wells.csv -x east -x East", "named twice"),
         ("density wells.csv -x east..w", "--at FILE"),
         ("density wells.csv -x east --bandwidth 0,5", "decimals with a point"),
@@ -283,7 +258,7 @@ def test_a_failed_write_leaves_the_old_files_alone(run, wells, monkeypatch):
         (f"{WELLS} --simultaneous", "--band"),
         (f"{WELLS} --out a.xlsx", r"\.parquet"),
         (f"{WELLS} --out no/a.csv", "no folder"),
-        (f"{WELLS} -x w --plot a.png", "--plot draws"),
+        ("density wells.csv -x east -x north -x w --plot a.png", "--plot draws"),
         ("classify wells.csv -x east -y soil --loss 0,1/1", "square"),
     ],
 )

@@ -19,12 +19,14 @@ from tests.harness import HostDevice, arrays
 PROFILES = ["0,0", "2,1", "1,1", "2,0", "2,2", "2,4", "1,9", "3,0"]
 VARIANTS = {
     "tiles.cu": [
-        *(f"tile_sums<float,{profile},{i % 4},{i % 3 + 1},2,1,0,1>" for i, profile in enumerate(PROFILES)),
-        "tile_sums<float,0,0,2,3,4,1,0>",
-        "tile_sums<float,0,0,2,12,2,4,0,1>",
-        "tile_sums<float,0,0,2,2,2,1,0,1,16,33,528>",
-        "tile_sums<double,0,0,2,2,1,1,0,1>",
-        "tile_sums<double,2,0,0,2,1,1,0>",
+        *(f"tile_sums<float,{profile},{i % 4},{i % 3 + 1},2,1,0,0,0,1>" for i, profile in enumerate(PROFILES)),
+        "tile_sums<float,0,0,2,3,4,1,0,0,0>",
+        "tile_sums<float,0,0,2,12,2,4,0,0,0,1>",
+        "tile_sums<float,0,0,2,2,2,1,0,0,0,1,16,33,528>",
+        "tile_sums<double,0,0,2,2,1,1,0,0,0,1>",
+        "tile_sums<double,2,0,0,2,1,1,0,0,0>",
+        "tile_sums<float,0,0,2,2,4,1,2,1,0,1>",
+        "tile_sums<double,2,1,2,2,1,1,2,1,0>",
     ],
     "careful.cu": [
         *(f"careful_sums<{norm},{norm},2,false>" for norm in range(4)),
@@ -46,15 +48,16 @@ VARIANTS = {
     ],
     "wide.cu": [
         *(
-            f"wide_pairs<float,{i % 3 + 1},Summer<float,{profile},{i % 3 + 1},1,2,true>>"
+            f"wide_pairs<float,{i % 3 + 1},Summer<float,{profile},{i % 3 + 1},1,2,true,false>>"
             for i, profile in enumerate(PROFILES)
         ),
-        "wide_pairs<double,2,Summer<double,0,0,2,4,1,false>>",
+        "wide_pairs<float,2,Summer<float,0,0,2,1,2,false,true>>",
+        "wide_pairs<double,2,Summer<double,0,0,2,4,1,false,false>>",
         *(f"wide_pairs<float,{norm},Screener<{norm}>>" for norm in range(4)),
     ],
     "tensor.cu": [
-        *(f"tensor_pairs<{steps},true,false,Summer<float,0,0,2,1,1,false>>" for steps in (1, 2, 8)),
-        "tensor_pairs<1,true,true,Summer<float,2,0,2,1,2,true>>",
+        *(f"tensor_pairs<{steps},true,false,Summer<float,0,0,2,1,1,false,false>>" for steps in (1, 2, 8)),
+        "tensor_pairs<1,true,true,Summer<float,2,0,2,1,2,true,false>>",
         "tensor_pairs<4,false,false,Screener<2>>",
     ],
 }

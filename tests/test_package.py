@@ -44,18 +44,28 @@ def test_only_the_backends_import_cupy():
     assert users == {ROOT / "gpukde/backends/cuda"}
 
 
-MATHEMATICS = {"names", "kernels", "metrics", "bandwidth", "grid", "progress", "frames", "dlpack"}
+MATHEMATICS = {"names", "kernels", "metrics", "bandwidth", "grid", "progress", "frames", "dlpack", "factors", "times"}
 LAYERS = [
     MATHEMATICS,
     {"backends"},
-    {"inputs", "limits", "curves"},
+    {"inputs", "limits", "curves", "columns"},
     {"geometry"},
     {"rows"},
     {"sums"},
     {"selection"},
     {"statistics"},
     {"fitting", "stored"},
-    {"density", "regression", "quantile", "classification", "neighbors", "empirical", "dimension", "plain_sum"},
+    {
+        "density",
+        "conditional",
+        "regression",
+        "quantile",
+        "classification",
+        "neighbors",
+        "empirical",
+        "dimension",
+        "plain_sum",
+    },
     {"plot"},
     {"cli", "__main__"},
 ]

@@ -36,7 +36,12 @@ def fitted_models(backend="numpy", on_dask=True):
     y = X[:, 0] + rng.normal(0, 0.1, 24)
     frame, labels = pd.DataFrame(X, columns=["east", "north"]), np.where(y > 0.5, "high", "low")
     folded = {"bounds": [(0, 1), (None, None)], "periods": [None, 0.7]}
+    days = np.datetime64("2024-01-01") + (X[:, 0] * 1e4).astype("m8[m]")
+    table = pd.DataFrame({"day": days, "size": X[:, 1], "label": labels})
+    coded = {"bandwidth": [0.3, 0.2], "scales": ["log", "ordinal"]}
     in_memory = [
+        (KernelDensity(scales={"size": "asinh"}, periods={"day": 1}), "pdf", table, None),
+        (gpukde.ConditionalDensity(), "cv_scores", table, y),
         (KernelDensity(bandwidth_form="full"), "pdf", X, None),
         (KernelDensity(0.3, kernel="biweight", **folded), "pdf", X, None),
         (KernelDensity("lscv"), "cdf", y, None),
@@ -59,17 +64,27 @@ def fitted_models(backend="numpy", on_dask=True):
         (gpukde.NaiveDensity(0.2), "pdf", y, None),
     ]
     in_chunks = [
+        (KernelRegression(**coded), "loo_predict", np.c_[X[:, 0], weights], y),
         (KernelDensity(0.3, **folded), "pdf", X, None),
         (KernelDensity("scott", bandwidth_form="full"), "pdf", X, None),
         (KernelRegression(0.3, degree=1, periods=[None, 0.7]), "loo_predict", X, y),
     ]
 
+    def grouped(model):
+        return {"groups": np.arange(24) // 3} if getattr(model, "scales", None) else {}
+
     def fitted(cases, given=lambda rows: rows):
         return [
             (
-                clone(model).set_params(backend=backend).fit(given(rows), target, sample_weight=weights),
+                clone(model)
+                .set_params(backend=backend)
+                .fit(given(rows), target, sample_weight=weights, **grouped(model)),
                 method,
-                None if method in ("loo_predict", "kneighbors") else np.asarray(rows)[:5],
+                None
+                if method in ("loo_predict", "kneighbors")
+                else [[1, 0.3, 0.5, 0.2]]
+                if method == "cv_scores"
+                else np.asarray(rows)[:5],
             )
             for model, method, rows, target in cases
         ]
@@ -83,7 +98,11 @@ def fitted_models(backend="numpy", on_dask=True):
 
 def answer(model, method, queries):
     names = getattr(model, "feature_names_in_", None)
-    asked = () if queries is None else (queries if names is None else pd.DataFrame(queries, columns=names),)
+    asked = (
+        ()
+        if queries is None
+        else (queries if names is None or method == "cv_scores" else pd.DataFrame(queries, columns=names),)
+    )
     return np.asarray(getattr(model, method)(*asked))
 
 

@@ -23,41 +23,41 @@ def held_out_score(model, old, new):
     return np.logaddexp(model.score_samples(new) + np.log(0.99), background + np.log(0.01)).mean()
 
 
-def fitted(model, *data):
+def fitted(model, *data, **more):
     start = time.perf_counter()
-    return model.fit(*data), time.perf_counter() - start
+    return model.fit(*data, **more), time.perf_counter() - start
 
 
-def judge_density(old, new, backend):
+def judge_density(old, new, groups, backend):
     """Return the share of new rows in the 95% region, the gain in score over Scott's rule, and the seconds to fit."""
-    model, seconds = fitted(KernelDensity(backend=backend), old)
+    model, seconds = fitted(KernelDensity(backend=backend), old, groups=groups)
     scott = KernelDensity("scott", backend=backend).fit(old)
     inside = np.mean(model.pdf(new) >= model.level(0.95))
     return inside, held_out_score(model, old, new) - held_out_score(scott, old, new), seconds
 
 
-def judge_response(old, new, classes, backend):
+def judge_response(old, new, groups, classes, backend):
     """Return the R² of 5 scaled neighbours, each degree's lead over it, and the longest time to fit.
 
     For classes, R² is that of the probabilities against the classes' indicators.
     """
     (X, y), (queries, truth) = ((rows[:, :-1], rows[:, -1:]) for rows in (old, new))
     if classes:
-        model, seconds = fitted(KernelClassifier(backend=backend), X, y.ravel())
+        model, seconds = fitted(KernelClassifier(backend=backend), X, y.ravel(), groups=groups)
         y, truth = (1.0 * (labels == model.classes_) for labels in (y, truth))
         predictions = [model.predict_proba(queries)]
     else:
-        fits = [fitted(KernelRegression(degree=degree, backend=backend), X, y) for degree in (0, 1)]
+        fits = [fitted(KernelRegression(degree=degree, backend=backend), X, y, groups=groups) for degree in (0, 1)]
         predictions, seconds = [model.predict(queries) for model, _ in fits], max(seconds for _, seconds in fits)
     neighbours = KNeighborsRegressor().fit(X / X.std(axis=0), y).predict(queries / X.std(axis=0))
     peer, *ours = (1 - ((truth - p) ** 2).mean() / truth.var(axis=0).mean() for p in (neighbours, *predictions))
     return peer, np.subtract(ours, peer), seconds
 
 
-def density_rows(title, listed, backend):
+def density_rows(title, listed, backend, grouped=False):
     found = []
     for table in listed:
-        inside, gain, seconds = judge_density(*table.split(), backend)
+        inside, gain, seconds = judge_density(*table.split(grouped), backend)
         found.append((inside, gain))
         met = inside >= LEAST_INSIDE and gain >= LEAST_GAIN
         yield Row(f"Density: {table}", seconds, note=f"{inside:.0%} inside; {gain:+.2f} on Scott's rule", met=met)
@@ -67,10 +67,10 @@ def density_rows(title, listed, backend):
     yield Row(f"Densities of {len(listed)} tables {title}", note=note, met=met)
 
 
-def response_rows(title, listed, backend):
+def response_rows(title, listed, backend, grouped=False):
     found = []
     for table in listed:
-        peer, leads, seconds = judge_response(*table.split(), table.classes, backend)
+        peer, leads, seconds = judge_response(*table.split(grouped), table.classes, backend)
         found.append(leads[[0, -1]])
         note = f"R² of neighbours {peer:.2f}; lead " + ", ".join(f"{lead:+.2f}" for lead in leads)
         kind = "Classes" if table.classes else "Regression"

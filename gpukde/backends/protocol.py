@@ -93,11 +93,12 @@ class Backend(Protocol):
         them if the total is never reached, and gives −1 if there is none.
         """
 
-    def spread(self, points: Points, columns: Sequence[int], frame: Frame) -> Array:
+    def spread(self, points: Points, columns: Sequence[int], frame: Frame, layers: Array | None = None) -> Array:
         """Add each point's window, times its weight and its value in each column, onto the lattice.
 
-        The result has shape (columns, *frame.shape). Points outside the frame are passed over.
+        The result has shape (columns, *frame.stacked). ``layers`` holds each point's layer, in int32. Points outside
+        the frame are passed over.
         """
 
-    def gather(self, queries: Array, fields: Array, frame: Frame) -> Array:
+    def gather(self, queries: Array, fields: Array, frame: Frame, layers: Array | None = None) -> Array:
         """Return the (fields, m) sums of the fields under each query's window; zero outside the frame."""

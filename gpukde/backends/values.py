@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukde.bandwidth import Window
+from gpukde.factors import Affinity
 
 Array = Any
 """A NumPy or CuPy array, whichever the backend uses."""
@@ -31,7 +32,8 @@ CELL = 4
 class Points:
     """``coordinates`` (n, d); ``weights`` (n,) in (0, 1], or None for ones; ``values`` (C, n) in [−1, 1], or None.
 
-    ``low`` and ``high`` bound each column, on the host.
+    ``low`` and ``high`` bound each column, on the host. ``keys`` (n, K) holds the factors' levels and ``groups`` (n,)
+    each row's group, in int32, if there are any.
     """
 
     coordinates: Array
@@ -40,6 +42,8 @@ class Points:
     total_weight: float
     low: np.ndarray
     high: np.ndarray
+    keys: Array | None = None
+    groups: Array | None = None
 
     def __len__(self) -> int:
         return len(self.coordinates)
@@ -58,7 +62,8 @@ class Queries:
 
     ``exclude``: a row to leave out. ``radii``: a factor on the bandwidth. ``origins`` (m, d): the point about which
     moments are taken, if not the query. ``log_floor``: the error need only be below ``rtol * exp(log_floor)``; above
-    the backends it may be one number.
+    the backends it may be one number. ``keys`` (m, K): the factors' levels. ``groups``: a group to leave out, which
+    is the excluded row's if there is one.
 
     ``own`` says that the queries are all the rows themselves, in order, and ``extent`` is theirs if it is known.
     """
@@ -68,6 +73,8 @@ class Queries:
     radii: Array | None = None
     origins: Array | None = None
     log_floor: Array | float | None = None
+    keys: Array | None = None
+    groups: Array | None = None
     own: bool = False
     extent: Extent | None = None
 
@@ -75,9 +82,16 @@ class Queries:
         return len(self.coordinates)
 
     def mapped(self, function: Callable[[Array], Array]) -> "Queries":
-        parts = self.coordinates, self.exclude, self.radii, self.origins, self.log_floor
+        parts = self.coordinates, self.exclude, self.radii, self.origins, self.log_floor, self.keys, self.groups
         mapped: list[Any] = [part if part is None or isinstance(part, float) else function(part) for part in parts]
         return Queries(*mapped)
+
+    @property
+    def leave_out(self) -> bool:
+        return self.exclude is not None or self.groups is not None
+
+    def column(self, k: int) -> Array:
+        return self.coordinates[:, k]
 
     def take(self, index: Any) -> "Queries":
         return self.mapped(lambda part: part[index])
@@ -94,6 +108,25 @@ class Queries:
     def at_least(self, xp: Any, log_known: Array) -> "Queries":
         """Return the queries with their floors raised to what is known of their sums."""
         return replace(self, log_floor=log_known if self.log_floor is None else xp.fmax(log_known, self.log_floor))
+
+
+class Comparison(NamedTuple):
+    """One key of each row and of each query, and the weight between two of them."""
+
+    affinity: Affinity
+    of_rows: Array
+    of_queries: Array
+
+
+def comparisons(rows: Any, queries: Queries, window: Window) -> list[Comparison]:
+    """Return what multiplies a pair's weight: the window's factors, and zero in the query's own group."""
+    found = [Comparison(each, rows.keys[:, k], queries.keys[:, k]) for k, each in enumerate(window.affinities)]  # type: ignore[index]
+    return found if queries.groups is None else [*found, Comparison(Affinity.apart(), rows.groups, queries.groups)]
+
+
+def log_affinities(xp: Any, compared: list[Comparison], rows: Any, queries: Any) -> Array:
+    """Return the logarithm of that multiple for rows and queries whose indices broadcast."""
+    return sum(each.affinity.logs(xp, each.of_rows[rows], each.of_queries[queries]) for each in compared)
 
 
 class Term(NamedTuple):
@@ -255,7 +288,8 @@ class Frame:
     Along axis k, node i lies at ``(i + ½) * steps[k]`` and cell c holds nodes ``CELL * c`` to ``CELL * c + CELL − 1``.
     Only runs of cells are stored, so that gaps in the data cost nothing: ``runs[k]`` has a row (first cell, cells)
     for each. A point's window covers ``footprint`` nodes along each axis, centred on its cell, and has a standard
-    deviation of ``sharpness`` steps. ``single`` asks for float32 windows.
+    deviation of ``sharpness`` steps. ``single`` asks for float32 windows. The lattice has ``layers`` copies, one for
+    each combination of keys.
     """
 
     steps: np.ndarray
@@ -263,6 +297,7 @@ class Frame:
     footprint: int
     sharpness: float
     single: bool
+    layers: int = 1
 
     @property
     def margin(self) -> int:
@@ -278,6 +313,11 @@ class Frame:
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(int(offsets[-1]) * CELL for offsets in self.offsets)
+
+    @property
+    def stacked(self) -> tuple[int, ...]:
+        """The shape of all the layers."""
+        return self.layers * self.shape[0], *self.shape[1:]
 
     def nodes(self, k: int) -> np.ndarray:
         """Return the coordinates of the stored nodes along axis k. They increase."""

@@ -23,6 +23,18 @@ def option(*names: str, metavar: str | None = None, help: str) -> Any:
 File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV or other text (also gzipped), xlsx, Parquet or npy.")]
 X = Annotated[list[str], option("-x", metavar="COLUMN", help="A column's name or number, or FIRST..LAST. Repeat it.")]
 Weights = Annotated[str | None, option(metavar="COLUMN", help="The column of sample weights.")]
+Groups = Annotated[str | None, option(metavar="COLUMN", help="Rows with one label here are left out together.")]
+By = Annotated[str | None, option(metavar="COLUMN", help="Make a separate fit for each label in this column.")]
+Scales = Annotated[
+    list[str] | None,
+    option(
+        metavar="COLUMN=SCALE", help="log, asinh, nominal, ordinal, or ordinal:LOW,MIDDLE,HIGH for text. Repeat it."
+    ),
+]
+ExactLabels = Annotated[bool, option("--exact-labels", help="Take 'a', 'A' and 'NA' as three labels.")]
+Log = Annotated[bool, option("--log", help="Add the log density.")]
+Cdf = Annotated[bool, option("--cdf", help="Add the distribution function.")]
+Quantile = Annotated[str | None, option(metavar="LIST", help="Estimate these quantiles, as in 0.1,0.5,0.9.")]
 At = Annotated[Path | None, option(metavar="FILE", help="Estimate at the rows of this file, not on a grid.")]
 GridText = Annotated[
     str | None, option("--grid", metavar="NODES", help="For all columns or each: N or LOW..HIGH:N, as in 0..10:101,64.")
@@ -30,7 +42,7 @@ GridText = Annotated[
 Out = Annotated[
     Path | None, option("--out", "-o", metavar="FILE", help="A .csv, .tsv, .csv.gz, .parquet or .npz file.")
 ]
-Plot = Annotated[Path | None, option(metavar="FILE", help="A .png, .svg or .pdf picture, for one or two x columns.")]
+Plot = Annotated[Path | None, option(metavar="FILE", help="A .png, .svg or .pdf picture of the fit.")]
 Bandwidth = Annotated[
     str | None,
     option(
@@ -86,6 +98,9 @@ def density(
     file: File,
     x: X,
     weights: Weights = None,
+    groups: Groups = None,
+    by: By = None,
+    scale: Scales = None,
     at: At = None,
     grid: GridText = None,
     out: Out = None,
@@ -95,8 +110,8 @@ def density(
         str | None, option(metavar="LIST", help="LOW..HIGH for each column, as in 0..,0..1,none.")
     ] = None,
     periods: Periods = None,
-    log: Annotated[bool, option("--log", help="Add the log density.")] = False,
-    cdf: Annotated[bool, option("--cdf", help="Add the distribution function.")] = False,
+    log: Log = False,
+    cdf: Cdf = False,
     kernel: Kernel = None,
     metric: Metric = None,
     bandwidth_form: Form = None,
@@ -104,6 +119,7 @@ def density(
     backend: Backend = "auto",
     decimal: Decimal = None,
     date_format: DateFormat = None,
+    exact_labels: ExactLabels = False,
 ) -> None:
     """Estimate the density of the x columns.
 
@@ -121,6 +137,9 @@ def regress(
     x: X,
     y: Annotated[list[str], option("-y", metavar="COLUMN", help="The response. Repeat it for several.")],
     weights: Weights = None,
+    groups: Groups = None,
+    by: By = None,
+    scale: Scales = None,
     at: At = None,
     grid: GridText = None,
     out: Out = None,
@@ -129,8 +148,9 @@ def regress(
     degree: Annotated[
         int | None, option(metavar="0|1", help="0 is a local mean (the default), 1 a local line.")
     ] = None,
-    quantile: Annotated[str | None, option(metavar="LIST", help="Estimate these quantiles, as in 0.1,0.5,0.9.")] = None,
+    quantile: Quantile = None,
     std: Annotated[bool, option("--std", help="Add the standard error.")] = False,
+    gradient: Annotated[bool, option("--gradient", help="Add the slope along each numeric x column.")] = False,
     band: Annotated[float | None, option(metavar="LEVEL", help="Add a confidence band, such as 0.95.")] = None,
     simultaneous: Annotated[bool, option("--simultaneous", help="Make the band hold at all points at once.")] = False,
     periods: Periods = None,
@@ -142,12 +162,14 @@ def regress(
     backend: Backend = "auto",
     decimal: Decimal = None,
     date_format: DateFormat = None,
+    exact_labels: ExactLabels = False,
 ) -> None:
     """Estimate the mean, or quantiles, of y at each x.
 
     \b
       gpukde regress wells.csv -x east -x north -y depth --at sites.csv --out depth.csv
       gpukde regress sales.csv -x day -y units --bandwidth 3d --degree 1 --band 0.95 --plot trend.png
+      gpukde regress pay.csv -x years -x sector -y wage --scale years=asinh --groups firm --gradient --std
       gpukde regress growth.csv -x age -y height --quantile 0.1,0.5,0.9
     """
     _run("regress", locals())
@@ -159,6 +181,9 @@ def classify(
     x: X,
     y: Annotated[list[str], option("-y", metavar="COLUMN", help="The column of labels.")],
     weights: Weights = None,
+    groups: Groups = None,
+    by: By = None,
+    scale: Scales = None,
     at: At = None,
     grid: GridText = None,
     out: Out = None,
@@ -176,7 +201,7 @@ def classify(
     backend: Backend = "auto",
     decimal: Decimal = None,
     date_format: DateFormat = None,
-    exact_labels: Annotated[bool, option("--exact-labels", help="Take 'a', 'A' and 'NA' as three classes.")] = False,
+    exact_labels: ExactLabels = False,
 ) -> None:
     """Estimate the class, and each class's probability, at each x.
 
@@ -185,6 +210,43 @@ def classify(
       gpukde classify patients.csv -x age -x glucose -y outcome --loss 0,1/5,0 --plot regions.png --out regions.npz
     """
     _run("classify", locals())
+
+
+@app.command()
+def conditional(
+    file: File,
+    x: X,
+    y: Annotated[
+        list[str], option("-y", metavar="COLUMN", help="The response. It comes last in --grid and --bandwidth.")
+    ],
+    weights: Weights = None,
+    groups: Groups = None,
+    by: By = None,
+    scale: Scales = None,
+    at: At = None,
+    grid: GridText = None,
+    out: Out = None,
+    plot: Plot = None,
+    bandwidth: Annotated[
+        str | None, option(metavar="H", help="One for each column, auto (the default) or mlcv.")
+    ] = None,
+    quantile: Quantile = None,
+    log: Log = False,
+    cdf: Cdf = False,
+    periods: Periods = None,
+    rtol: Rtol = None,
+    backend: Backend = "auto",
+    decimal: Decimal = None,
+    date_format: DateFormat = None,
+    exact_labels: ExactLabels = False,
+) -> None:
+    """Estimate the density of y at each x, or its smooth quantiles.
+
+    \b
+      gpukde conditional homes.csv -x area -y price --scale price=log --plot prices.png --out density.npz
+      gpukde conditional homes.csv -x area -x district -y price --quantile 0.1,0.5,0.9 --at offers.csv
+    """
+    _run("conditional", locals())
 
 
 @app.command()

@@ -19,6 +19,7 @@ TIME = r"\d\d?:\d\d(:\d\d(\.\d+)?)?"
 ZONE = r" ?(Z|UTC|[+-]\d\d(:?\d\d)?)"
 THREE_PARTS = r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})"
 MONTH = "(?i)(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+NAMED_DATE = re.compile(rf"{MONTH}\w*\W+\d")
 TIMES = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p")
 NAMED_MONTHS = ("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%b %Y", "%B %Y")
 NUMBER_TYPES = re.compile(r"BOOLEAN|DOUBLE|FLOAT|DECIMAL\(.*\)|U?(TINYINT|SMALLINT|INTEGER|BIGINT|HUGEINT)")

@@ -1,20 +1,19 @@
 """Where to estimate, and the result's columns there."""
 
+import itertools
 import math
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gpukde.backends import HOST
-from gpukde.cli import units
-from gpukde.cli.cells import Kind
 from gpukde.cli.options import Axis
 from gpukde.cli.reading import Column, complete_rows
-from gpukde.grid import Grid, default_nodes
+from gpukde.fitting.axes import grid_axes, scales_of
+from gpukde.grid import default_nodes
 
 # Of writing the table: a node's coordinates and estimates are each held about this many bytes.
 BYTES_A_CELL = 32
@@ -29,12 +28,13 @@ def matrix(columns: Sequence[Column]) -> np.ndarray:
 class QueryPoints:
     """The rows of a file, or with ``on_grid`` the axes of a grid. Either way ``x`` has an entry for each column.
 
-    ``averaged`` is whether a density there is the mean over each node's cell.
+    ``averaged`` is whether a density there is the mean over each node's cell. ``example`` is a training row.
     """
 
     x: list[Column]
     on_grid: bool
     averaged: bool = False
+    example: Any = None
 
     @property
     def axes(self) -> list[np.ndarray]:
@@ -43,6 +43,11 @@ class QueryPoints:
     @cached_property
     def known(self) -> np.ndarray:
         return complete_rows(self.x)
+
+    def listed(self) -> list[Column]:
+        """Return the columns with a row for each place."""
+        nodes = np.meshgrid(*self.axes, indexing="ij") if self.on_grid else self.axes
+        return [replace(column, values=values.ravel()) for column, values in zip(self.x, nodes, strict=True)]
 
     def evaluate(self, at_points: Callable[[np.ndarray], Any], on_axes: Callable[..., Any] | None = None) -> np.ndarray:
         """Return (outputs, places): one call's results, NaN at rows that miss a value."""
@@ -53,7 +58,7 @@ class QueryPoints:
             nodes = np.stack(np.meshgrid(*self.axes, indexing="ij"), axis=-1).reshape(count, -1)
             return np.reshape(at_points(nodes), (count, -1)).T
         # A point is needed to learn the number of outputs.
-        points = matrix(self.x)[self.known] if self.known.any() else np.zeros((1, len(self.x)))
+        points = matrix(self.x)[self.known] if self.known.any() else self.example
         found = np.reshape(at_points(points), (len(points), -1)).T
         result = np.full((len(found), len(self.known)), np.nan)
         result[:, self.known] = found[:, : self.known.sum()]
@@ -64,55 +69,65 @@ def estimate(
     model: Any, x: Sequence[Column], at: QueryPoints | None, asked: Sequence[Axis] | None
 ) -> tuple[QueryPoints, np.ndarray]:
     """Return where the model was evaluated, and its (outputs, places) densities, predictions or class numbers."""
-    at_points, on_axes = (model.pdf, model.pdf_grid) if hasattr(model, "pdf") else (model.predict, model.predict_grid)
+    at_points, on_axes = (
+        (_of_rows(model, "pdf"), model.pdf_grid) if hasattr(model, "pdf") else (model.predict, model.predict_grid)
+    )
     if at is not None:
         return at, at.evaluate(at_points)
-    asked = asked or [default_nodes(len(x))] * len(x)
-    nodes = math.prod(axis if isinstance(axis, int) else axis[2] for axis in asked)
+    grid = on_axes(_entries(model, x, asked))
+    return _places(model, x, grid.axes, grid.averaged), grid.values.reshape(math.prod(map(len, grid.axes)), -1).T
+
+
+def quantile_columns(
+    model: Any,
+    x: Sequence[Column],
+    y: Column,
+    at: QueryPoints | None,
+    asked: Sequence[Axis] | None,
+    levels: list[float],
+) -> tuple[QueryPoints, list[Column]]:
+    """Return where a conditional density's quantiles were taken, and those."""
+    at = at or _places(model, x, grid_axes(model.model_, [*_entries(model, x, asked), 2]).shown[:-1])
+    found = at.evaluate(lambda points: model.ppf(points, levels))
+    return at, [Column(f"{y.name}_q{level:g}", row) for level, row in zip(levels, found, strict=True)]
+
+
+def _entries(model: Any, x: Sequence[Column], asked: Sequence[Axis] | None) -> list[Any]:
+    """Return the library's ``grid``, having checked that its table fits in memory."""
+    scales, usual = scales_of(model.model_).columns, default_nodes(max(sum(not column.is_factor for column in x), 1))
+    asked = asked or [None if column.is_factor else usual for column in x]
+    sizes = [np.size(scale.levels) if axis is None else axis for axis, scale in zip(asked, scales, strict=False)]  # type: ignore[arg-type]
+    nodes = math.prod(size if isinstance(size, int) else size[2] for size in sizes)
     if (needed := BYTES_A_CELL * nodes * (len(x) + 1)) > HOST.free_memory():
         raise ValueError(f"--grid has {nodes:,} nodes, needing {needed / 2**30:,.0f} GiB. Use fewer nodes, or --at.")
-    grid = _grid(on_axes, x, asked)
-    axes = [Column(c.name, axis, kind) for c, axis, kind in zip(x, grid.axes, shown_kinds(model, x), strict=True)]
-    return QueryPoints(axes, True, grid.averaged), grid.values.reshape(nodes, -1).T
+    return [np.linspace(*axis) if isinstance(axis, tuple) else axis for axis in asked]
 
 
-def _grid(on_axes: Callable[..., Grid], x: Sequence[Column], asked: Sequence[Axis]) -> Grid:
-    """An axis asked for by count is the library's own, and if all are, a density may hold cell means."""
-    counts = [axis if isinstance(axis, int) else 2 for axis in asked]
-    counted, options = counts == list(asked), {"average": False} if on_axes.__name__ == "pdf_grid" else {}
-    if counted and all(column.kind == "number" for column in x):
-        return on_axes(counts)
-    with warnings.catch_warnings(action="ignore"):
-        picked = on_axes(counts) if counted else on_axes(counts, **options)
-    axes = [
-        _round_times(own, column) if isinstance(axis, int) else np.linspace(*axis)
-        for own, column, axis in zip(picked.axes, x, asked, strict=True)
-    ]
-    return on_axes(axes, average=True) if picked.averaged else on_axes(axes)
-
-
-def shown_kinds(model: Any, x: Sequence[Column]) -> list[Kind]:
+def _places(model: Any, x: Sequence[Column], axes: Sequence[np.ndarray], averaged: bool = False) -> QueryPoints:
     """Dates that repeat each day are times of day."""
-    periods = getattr(model, "periods", None) or [None] * len(x)
-    return ["clock" if c.kind == "date" and p == units.DAY else c.kind for c, p in zip(x, periods, strict=True)]
+    kinds = ["clock" if scale.daily else c.kind for c, scale in zip(x, scales_of(model.model_).columns, strict=False)]
+    columns = [
+        replace(c, values=axis.astype(np.float64), kind=kind) for c, axis, kind in zip(x, axes, kinds, strict=True)
+    ]  # type: ignore[arg-type]
+    return QueryPoints(columns, True, averaged)
 
 
-def _round_times(axis: np.ndarray, column: Column) -> np.ndarray:
-    """Move nodes to whole seconds, where that is little of a step."""
-    return np.round(axis, -6) if column.kind != "number" and axis[1] - axis[0] > 2e7 else axis
+def _of_rows(model: Any, name: str) -> Callable[[np.ndarray], Any]:
+    """Return a density's method for rows, whose last column is y if the density is conditional."""
+    method = getattr(model, name)
+    return method if hasattr(model, "level") else lambda rows: method(rows[:, :-1], rows[:, -1])
 
 
 def density_columns(
     model: Any, places: QueryPoints, found: np.ndarray, log: bool = False, cdf: bool = False
 ) -> list[Column]:
-    unit = units.volume(shown_kinds(model, places.x))
-    columns = [Column("density", unit * found[0])]
+    columns = [Column("density", found[0])]
     if log:
         with np.errstate(divide="ignore"):
-            logs = np.log(found[0]) if places.averaged else places.evaluate(model.score_samples)[0]
-        columns.append(Column("log_density", math.log(unit) + logs))
+            logs = np.log(found[0]) if places.averaged else places.evaluate(_of_rows(model, "score_samples"))[0]
+        columns.append(Column("log_density", logs))
     if cdf:
-        columns.append(Column("cdf", places.evaluate(model.cdf)[0]))
+        columns.append(Column("cdf", places.evaluate(_of_rows(model, "cdf"))[0]))
     return columns
 
 
@@ -122,6 +137,7 @@ def regression_columns(
     found: np.ndarray,
     y: Sequence[Column],
     std: bool = False,
+    gradient: bool = False,
     band: float | None = None,
     simultaneous: bool = False,
 ) -> list[Column]:
@@ -146,13 +162,25 @@ def regression_columns(
             )
         )
     labels = [name + suffix for suffix in suffixes for name in names]
-    return [Column(label, row) for label, row in zip(labels, values, strict=True)]
+    columns = [Column(label, row) for label, row in zip(labels, values, strict=True)]
+    if gradient:
+        slopes = places.evaluate(lambda rows: np.stack(model.gradient(rows, True), 1) if std else model.gradient(rows))
+        described = itertools.product(["", "_std"][: 1 + std], names, places.x)
+        columns += [
+            Column(f"{name}_slope_{along.name}{suffix}", row)
+            for (suffix, name, along), row in zip(described, slopes, strict=True)
+            if not along.is_factor
+        ]
+    return columns
 
 
 def class_columns(model: Any, places: QueryPoints, found: np.ndarray, y: Column) -> list[Column]:
     assert y.classes is not None
     shares = places.evaluate(model.predict_proba, model.predict_proba_grid)
+    # A part of the rows may lack some classes.
+    every = np.where(np.isnan(shares[:1]), np.nan, np.zeros((len(y.classes), 1)))
+    every[model.classes_] = shares
     return [
         Column(y.name, found[0].astype(np.float64), classes=y.classes),
-        *(Column(f"p_{y.classes[code]}", share) for code, share in zip(model.classes_, shares, strict=True)),
+        *(Column(f"p_{name}", share) for name, share in zip(y.classes, every, strict=True)),
     ]

@@ -1,32 +1,35 @@
-"""One run of ``density``, ``regress`` or ``classify``."""
+"""One run of ``density``, ``regress``, ``classify`` or ``conditional``."""
 
+import itertools
 import re
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpukde.cli import estimates, options, units, writing
+from gpukde.cli import estimates, options, writing
+from gpukde.cli.data import Data, read_like, read_training_rows
 from gpukde.cli.estimates import QueryPoints, matrix
 from gpukde.cli.machine import usable_backend
 from gpukde.cli.messages import say
 from gpukde.cli.names import listing
-from gpukde.cli.reading import Column, Forms, Role, complete_rows, read_columns
+from gpukde.cli.reading import Column, Forms, Role, complete_rows
+from gpukde.fitting.axes import scales_of
+from gpukde.times import as_times
 
 MOST_DEFAULT_GRID_COLUMNS = 3
 MOST_GRID_COLUMNS = 16
-EXTRAS = ("log", "cdf", "std", "band", "simultaneous")
+MOST_LISTED = 20
 DECIMAL_MARKS = {"point": ".", "comma": ","}
-KIND_NAMES = {"number": "numbers", "date": "dates", "clock": "times of day"}
 
 
 @dataclass(frozen=True)
 class Job:
-    """``settings`` are the other options that were given: the estimator's parameters, and the ``EXTRAS``."""
+    """``settings`` are the other options that were given: the estimator's parameters, and `options.EXTRAS`."""
 
     command: str
     settings: dict[str, Any]
@@ -34,6 +37,9 @@ class Job:
     x: Sequence[str]
     y: Sequence[str] = ()
     weights: str | None = None
+    groups: str | None = None
+    by: str | None = None
+    scale: Sequence[str] = ()
     at: Path | None = None
     grid: str | None = None
     out: Path | None = None
@@ -52,44 +58,71 @@ class Job:
     def forms(self) -> Forms:
         return Forms(DECIMAL_MARKS.get(self.decimal or ""), self.date_format, self.exact_labels)
 
+    @property
+    def roles(self) -> list[tuple[str, Role]]:
+        response: Role = "label" if self.command == "classify" else "y"
+        roles: list[tuple[Any, Role]] = [(name, "x") for name in self.x]
+        roles += [(name, response) for name in self.y]
+        roles += [(self.weights, "weights"), (self.groups, "groups"), (self.by, "by")]
+        return [(name, role) for name, role in roles if name is not None]
+
+
+class Result(NamedTuple):
+    """One fit, and its estimates. ``rows`` are those of ``--at`` that it answers."""
+
+    model: Any
+    places: QueryPoints
+    columns: list[Column]
+    rows: Any
+
 
 def run(job: Job) -> None:
     _check_options(job)
-    estimator = options.estimator_class(job.command, {n: v for n, v in job.settings.items() if n not in ("log", "cdf")})
+    estimator = options.estimator_class(job.command, job.settings)
     usable_backend(job.settings["backend"])
     started = time.perf_counter()
-    x, y, weights, forms, left_out = _read_training_rows(job)
-    _check_columns(job, x, y)
-    parameters = options.parameters(job.settings, x)
-    extras = {name: parameters.pop(name) for name in EXTRAS if name in parameters}
-    axes = None if job.grid is None else options.grid_axes(job.grid, x)
-    at, others = _read_places(job, job.at, x, forms) if job.at else (None, [])
+    data = read_training_rows(job.file, job.roles, job.forms, options.asked_scales(job.scale))
+    x, y, by = data.of("x"), data.of("y", "label"), data.one("by")
+    last = y if job.command == "conditional" else []
+    placed = x if "quantile" in job.settings else [*x, *last]
+    _check_columns(job, placed, x, y, by)
+    parameters = options.parameters(job.settings, x, last)
+    extras = {name: parameters.pop(name) for name in (*options.EXTRAS, *["quantile"] * len(last)) if name in parameters}
+    axes = None if job.grid is None else options.grid_axes(job.grid, placed)
+    at, others = read_like(job.at, [*placed, *data.of("by")], data.forms, job.file) if job.at else (None, [])
     read = time.perf_counter()
 
-    model = _fitted(estimator(**parameters), x, y, weights)
-    places, found = estimates.estimate(model, x, at, axes)
-    if job.command == "density":
-        columns = estimates.density_columns(model, places, found, **extras)
-    elif job.command == "regress":
-        columns = estimates.regression_columns(model, places, found, y, **extras)
-    else:
-        columns = estimates.class_columns(model, places, found, y[0])
+    results = {}
+    for number, part in data.parts():
+        label = "" if by is None or number is None else by.classes[number]  # type: ignore[index]
+        rows = slice(None) if at is None or by is None else np.flatnonzero(at[-1].values == number)
+        own = [
+            column
+            for column in part.columns
+            if any(column.name == c.name for c in placed) and column.role in ("x", "y")
+        ]
+        example = matrix([column.take(slice(1)) for column in own])
+        points = None if at is None else QueryPoints([c.take(rows) for c in at[: len(placed)]], False, example=example)
+        with _in_users_words(x, f"for {by.name} {label!r}: " if by else ""):
+            model = _fitted(estimator(**parameters), part)
+            results[label] = Result(model, *_estimated(job.command, model, placed, y, points, axes, extras), rows)
+    inputs, columns, on_grid = _joined(list(results.values()), by, at)
     estimated = time.perf_counter()
 
     with ExitStack() as drafts:
         if job.plot:
             from gpukde.cli.picture import save_picture
 
-            draft = drafts.enter_context(writing.staged(job.plot))
-            shown = None if not job.grid else [*map(len, places.axes)] if places.averaged else places.axes
-            save_picture(draft, job.command, model, x, y, shown, extras)
-        if job.out:
-            writing.write_table(
-                drafts.enter_context(writing.staged(job.out)), [*places.x, *others], columns, places.on_grid
+            shown = axes and [_drawn_axis(axis, c) for axis, c in zip(axes, placed, strict=True)] + [None] * (
+                len(x + last) - len(placed)
             )
+            models = {label: result.model for label, result in results.items()}
+            save_picture(drafts.enter_context(writing.staged(job.plot)), job.command, models, x, y, shown, extras)
+        if job.out:
+            writing.write_table(drafts.enter_context(writing.staged(job.out)), [*inputs, *others], columns, on_grid)
     if not job.out:
-        writing.print_table([*places.x, *others], columns, places.on_grid)
-    _summarise(job, model, x, y, left_out, places, np.diff([started, read, estimated, time.perf_counter()]))
+        writing.print_table([*inputs, *others], columns, on_grid)
+    _summarise(job, data, results, at, np.diff([started, read, estimated, time.perf_counter()]))
 
 
 def _check_options(job: Job) -> None:
@@ -110,92 +143,111 @@ def _check_options(job: Job) -> None:
         writing.check_target("--plot", job.plot, writing.PICTURE_FORMATS, inputs)
 
 
-def _check_columns(job: Job, x: Sequence[Column], y: Sequence[Column]) -> None:
-    if job.command == "classify" and len(y) > 1:
-        raise ValueError(f"classify takes one -y column, not {len(y)}.")
-    if not job.at and len(x) > (MOST_GRID_COLUMNS if job.grid else MOST_DEFAULT_GRID_COLUMNS):
-        raise ValueError(f"A grid over {len(x)} x columns is too coarse to use. Name the points with --at FILE.")
-    if job.plot and (len(x) > 2 or (len(x) == 2 and (len(y) > 1 or "," in job.settings.get("quantile", "")))):
-        raise ValueError("--plot draws curves over one x column, or one surface over two.")
-    in_one_unit = "n_neighbors" in job.settings or job.settings.get("bandwidth", "").startswith("nearest:")
-    if (in_one_unit or job.settings.get("bandwidth_form") == "scalar") and len({c.kind == "number" for c in x}) > 1:
-        raise ValueError("Times and numbers share no unit of distance. Use a bandwidth for each column.")
+def _check_columns(job: Job, placed: list[Column], x: list[Column], y: list[Column], by: Column | None) -> None:
+    if job.command in ("classify", "conditional") and len(y) > 1:
+        raise ValueError(f"{job.command} takes one -y column, not {len(y)}.")
+    if job.command == "regress" and (scaled := [column.name for column in y if column.scale != "linear"]):
+        raise ValueError(f"--scale names {scaled[0]!r}, which is not one of the x columns.")
+    if not job.at and (count := sum(not c.is_factor for c in placed)) > (
+        MOST_GRID_COLUMNS if job.grid else MOST_DEFAULT_GRID_COLUMNS
+    ):
+        raise ValueError(f"A grid over {count} x columns is too coarse to use. Name the points with --at FILE.")
+    if job.plot:
+        from gpukde.cli.picture import check_picture
+
+        outputs = len(y) * (1 + job.settings.get("quantile", "").count(",")) if job.command == "regress" else 1 + len(y)
+        check_picture(job.command, x, outputs, len(by.classes or ()) if by else 1)
 
 
-def _read_training_rows(job: Job) -> tuple[list[Column], list[Column], Column | None, Forms, str]:
-    """Return x, y and the weights of the complete rows, how cells were written, and a word on the other rows."""
-    response: Role = "label" if job.command == "classify" else "y"
-    names: list[tuple[str, Role]] = [(name, "x") for name in job.x]
-    names += [(name, response) for name in job.y]
-    if job.weights is not None:
-        names.append((job.weights, "weights"))
-    columns, _, forms, gaps = read_columns(job.file, names, job.forms)
-    complete = complete_rows(columns)
-    if not len(complete):
-        raise ValueError(f"{job.file} has no rows below its header.")
-    if not complete.any():
-        empty = [f"Column {column.name!r} is empty." for column in columns if np.isnan(column.values).all()]
-        raise ValueError(" ".join([f"{job.file} has no row with a value in every used column.", *empty[:1]]))
-    if left_out := len(complete) - int(np.count_nonzero(complete)):
-        columns = [column.take(complete) for column in columns]
-    x, y, weights = ([column for column in columns if column.role == role] for role in ("x", response, "weights"))
-    if len(weights) > 1:
-        raise ValueError(f"--weights takes one column, not {len(weights)}.")
-    note = f", {left_out:,} left out for a missing value ({gaps})" if left_out else ""
-    return x, y, weights[0] if weights else None, forms, note
+@contextmanager
+def _in_users_words(x: Sequence[Column], start: str) -> Iterator[None]:
+    """The library is given a bare array, so it may know the columns by number."""
+    try:
+        yield
+    except ValueError as mistake:
+        named = re.sub(r"(?<=\bcolumn )\d+", lambda number: repr(x[int(number[0])].name), str(mistake))
+        raise ValueError(start + named.replace("sample_weight", "--weights")) from None
 
 
-def _read_places(job: Job, path: Path, x: Sequence[Column], forms: Forms) -> tuple[QueryPoints, list[Column]]:
-    columns, others, *_ = read_columns(path, [(column.name, "x") for column in x], forms, whole=True)
-    for found, fitted in zip(columns, x, strict=True):
-        if found.kind != fitted.kind and not np.isnan(found.values).all():
-            raise ValueError(
-                f"Column {found.name!r} holds {KIND_NAMES[fitted.kind]} in {job.file} "
-                f"but {KIND_NAMES[found.kind]} in {path}."
-            )
-    columns = [replace(found, kind=fitted.kind) for found, fitted in zip(columns, x, strict=True)]
-    return QueryPoints(columns, on_grid=False), others
-
-
-def _fitted(model: Any, x: Sequence[Column], y: Sequence[Column], weights: Column | None) -> Any:
+def _fitted(model: Any, data: Data) -> Any:
+    y, weights, groups = data.of("y", "label"), data.one("weights"), data.one("groups")
     target = None if not y else matrix(y) if len(y) > 1 else y[0].values
     if y and y[0].classes is not None:
         target = y[0].values.astype(np.int64)
-    try:
-        return model.fit(matrix(x), target, sample_weight=None if weights is None else weights.values)
-    except ValueError as mistake:
-        # The library was given a bare array, so it knows the columns by number.
-        named = re.sub(r"(?<=\bcolumn )\d+", lambda number: repr(x[int(number[0])].name), str(mistake))
-        if any(f"column {column.name!r}" in named for column in x if column.kind != "number"):
-            named += " Times are in microseconds here."
-        raise ValueError(named.replace("sample_weight", "--weights")) from None
+    if groups and groups.classes and groups.values.min() == groups.values.max():
+        only = groups.classes[int(groups.values[0])]
+        raise ValueError(f"--groups: column {groups.name!r} has the one label {only!r}, and at least 2 are needed.")
+    return model.fit(matrix(data.of("x")), target, weights and weights.values, groups and groups.values)
 
 
-def _summarise(
-    job: Job,
+def _estimated(
+    command: str,
     model: Any,
-    x: Sequence[Column],
-    y: Sequence[Column],
-    left_out: str,
-    places: QueryPoints,
-    seconds: np.ndarray,
-) -> None:
-    lines = {"rows": f"{len(x[0].values):,} used{left_out}"}
-    if places.on_grid:
-        lines["grid"] = " x ".join(f"{len(axis):,}" for axis in places.axes) + ", cell means" * places.averaged
+    x: list[Column],
+    y: list[Column],
+    at: QueryPoints | None,
+    axes: Any,
+    extras: dict[str, Any],
+) -> tuple[QueryPoints, list[Column]]:
+    if "quantile" in extras:
+        return estimates.quantile_columns(model, x, y[0], at, axes, extras["quantile"])
+    places, found = estimates.estimate(model, x, at, axes)
+    if command == "regress":
+        return places, estimates.regression_columns(model, places, found, y, **extras)
+    if command == "classify":
+        return places, estimates.class_columns(model, places, found, y[0])
+    return places, estimates.density_columns(model, places, found, **extras)
+
+
+def _joined(
+    results: list[Result], by: Column | None, at: list[Column] | None
+) -> tuple[list[Column], list[Column], bool]:
+    """Return the table's input columns, its estimates, and whether the first are a grid's axes."""
+    first = results[0]
+    if by is None:
+        return first.places.x, first.columns, first.places.on_grid
+    if at is not None:
+        found = np.full((len(first.columns), len(at[0].values)), np.nan)
+        for result in results:
+            found[:, result.rows] = [column.values for column in result.columns]
+        return [at[-1], *at[:-1]], [replace(c, values=row) for c, row in zip(first.columns, found, strict=True)], False
+    tables = [
+        [replace(by, values=np.full(len(result.columns[0].values), float(k))), *result.places.listed(), *result.columns]
+        for k, result in enumerate(results)
+    ]
+    joined = [replace(same[0], values=np.concatenate([c.values for c in same])) for same in zip(*tables, strict=True)]
+    return joined[: -len(first.columns)], joined[-len(first.columns) :], False
+
+
+def _drawn_axis(axis: options.Axis, column: Column) -> Any:
+    if not isinstance(axis, tuple):
+        return axis
+    return np.linspace(*axis) if column.kind == "number" else as_times(np.linspace(*axis), column.kind)
+
+
+def _summarise(job: Job, data: Data, results: dict[str, Result], at: list[Column] | None, seconds: np.ndarray) -> None:
+    [(model, places, *_), *_], label, by = results.values(), data.one("label"), data.one("by")
+    lines = [("rows", f"{len(data.columns[0].values):,} used{data.left_out}")]
+    if at is None:
+        averaged = any(result.places.averaged for result in results.values())
+        lines.append(("grid", " x ".join(f"{len(axis):,}" for axis in places.axes) + ", cell means" * averaged))
     else:
-        unknown = int(np.count_nonzero(~places.known))
-        lines["at"] = f"{len(places.known):,} rows" + (
-            f", {unknown:,} left empty for a missing value" if unknown else ""
+        unknown = int(np.count_nonzero(~complete_rows(at)))
+        lines.append(
+            ("at", f"{len(at[0].values):,} rows" + f", {unknown:,} left empty for a missing value" * (unknown > 0))
         )
-    if y and y[0].classes is not None:
-        lines["classes"] = listing([y[0].classes[code] for code in model.classes_])
-    lines["backend"] = model.backend_
-    option, text = options.chosen_text(model, x)
-    selection = getattr(model, "selection_", None)
-    lines[option] = text + (f" (chosen by {selection.method})" if selection else "")
-    if job.command == "density" and (per := units.per_text(estimates.shown_kinds(model, x))):
-        lines["density"] = per
-    lines["time"] = "{:.2f} s (read {:.2f}, estimate {:.2f}, write {:.2f})".format(seconds.sum(), *seconds)
-    for name, line in lines.items():
+    lines += [("factor", f"{c.name}: {listing(c.classes)}") for c in data.of("x") if c.classes]
+    lines += [(c.role, f"{len(c.classes):,} in {c.name}") for c in data.of("groups", "by") if c.classes]
+    if label and label.classes:
+        lines.append(("classes", listing(label.classes if by else [label.classes[code] for code in model.classes_])))
+    lines.append(("backend", model.backend_))
+    for name, result in itertools.islice(results.items(), MOST_LISTED):
+        (option, text), selection = options.chosen_text(result.model), getattr(result.model, "selection_", None)
+        lines.append(
+            (option, text + (f" (chosen by {selection.method})" if selection else "") + f" for {name}" * bool(by))
+        )
+    if job.command == "density" and (times := [scale for scale in scales_of(model.model_).columns if scale.time]):
+        lines.append(("density", " ".join(f"per {scale.unit_name}" for scale in times)))
+    lines.append(("time", "{:.2f} s (read {:.2f}, estimate {:.2f}, write {:.2f})".format(seconds.sum(), *seconds)))
+    for name, line in lines:
         say(f"{name + ':':<13}{line}")

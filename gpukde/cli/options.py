@@ -11,10 +11,13 @@ import numpy as np
 import gpukde
 from gpukde.cli import units
 from gpukde.cli.reading import Column
+from gpukde.fitting.axes import scales_of
+from gpukde.geometry.scale import KINDS, Scale
 
 Item = TypeVar("Item")
-Axis = int | tuple[float, float, int]
+Axis = int | tuple[float, float, int] | None
 
+EXTRAS = ("log", "cdf", "std", "gradient", "band", "simultaneous")
 NONE = ("", "none")
 SEMI_METRICS = {"l2": ("L2", 0), "derivative": ("Derivative", 2), "pca": ("PCA", 1), "pls": ("PLS", 1)}
 
@@ -25,6 +28,10 @@ def flag(name: str) -> str:
 
 def estimator_class(command: str, given: dict[str, Any]) -> Any:
     """Return the class for this command and these parameters, having refused those that it has no use for."""
+    if command == "conditional":
+        if "quantile" in given and (extra := next((name for name in EXTRAS if name in given), None)):
+            raise ValueError(f"{flag(extra)} has no meaning with --quantile. Leave one of them out.")
+        return gpukde.ConditionalDensity
     reason = next((name for name in ("n_neighbors", "quantile") if name in given), None)
     chosen = getattr(
         gpukde,
@@ -37,16 +44,19 @@ def estimator_class(command: str, given: dict[str, Any]) -> Any:
             ("classify", "n_neighbors"): "KNeighborsClassifier",
         }[command, reason],
     )
-    accepted = {*inspect.signature(chosen).parameters, *(() if reason else ("std", "band", "simultaneous"))}
+    accepted = {*inspect.signature(chosen).parameters, *(() if reason else EXTRAS)}
     if unused := [name for name in given if name not in accepted]:
         raise ValueError(f"{flag(unused[0])} has no meaning with {flag(str(reason))}. Leave one of them out.")
     return chosen
 
 
-def parameters(given: dict[str, Any], x: Sequence[Column]) -> dict[str, Any]:
-    """Return the parameters that the options stand for. Those that are not texts to parse pass through."""
+def parameters(given: dict[str, Any], x: Sequence[Column], last: Sequence[Column]) -> dict[str, Any]:
+    """Return the parameters that the options stand for. Those that are not texts to parse pass through.
+
+    ``last`` is a response that has a bandwidth and a scale too.
+    """
     parsers: dict[str, Callable[[str], Any]] = {
-        "bandwidth": lambda text: _bandwidth(text, x),
+        "bandwidth": lambda text: _bandwidth(text, [*x, *last]),
         "bounds": lambda text: _each(text, x, _bound, broadcast=False),
         "periods": lambda text: _each(text, x, _period, broadcast=False),
         "metric": _metric,
@@ -58,16 +68,36 @@ def parameters(given: dict[str, Any], x: Sequence[Column]) -> dict[str, Any]:
     for name in given.keys() & parsers.keys():
         with _reading(name, given[name]):
             parsed[name] = parsers[name](given[name])
+    if any(column.scale != "linear" or column.kind != "number" for column in (*x, *last)):
+        parsed["scales"] = [_scale(column) for column in (*x, *last)]
     return parsed
 
 
+def asked_scales(texts: Sequence[str]) -> dict[str, tuple[str, list[str]]]:
+    """Return each named column's scale, and any levels that it lists."""
+    asked = {}
+    for text in texts:
+        with _reading("scale", text):
+            if not (parts := re.fullmatch(f"(.+)=({'|'.join(KINDS)})((?<=ordinal):.+)?", text)):
+                raise ValueError(f"write COLUMN=SCALE, with one of {', '.join(KINDS)}")
+            asked[parts[1]] = parts[2], [level.strip() for level in (parts[3] or ":")[1:].split(",") if level]
+    return asked
+
+
+def _scale(column: Column) -> Scale:
+    """The library gets labels as their numbers, and times as microseconds."""
+    time = None if column.kind == "number" or column.is_factor else column.kind
+    levels = None if column.classes is None else np.arange(len(column.classes))
+    return Scale(column.scale, time, f"column {column.name!r}", levels, tick=1.0)
+
+
 def grid_axes(text: str, x: Sequence[Column]) -> list[Axis]:
-    """Return for each column a node count, or the first node, the last node and a count."""
+    """Return for each column a node count; the first node, the last node and a count; or None for a factor."""
     with _reading("grid", text):
         return _each(text, x, _axis)
 
 
-def chosen_text(model: Any, x: Sequence[Column]) -> tuple[str, str]:
+def chosen_text(model: Any) -> tuple[str, str]:
     """Return the option that sets how far the model smooths, and the text that gives the same fit again."""
     if hasattr(model, "n_neighbors_"):
         return "n-neighbors", str(model.n_neighbors_)
@@ -75,9 +105,10 @@ def chosen_text(model: Any, x: Sequence[Column]) -> tuple[str, str]:
         return "bandwidth", f"nearest:{model.bandwidth_.k}"
     bandwidth = np.asarray(model.bandwidth_)
     if bandwidth.ndim == 2:
-        return "bandwidth", "/".join(",".join(f"{v:.12g}" for v in row) for row in bandwidth / _matrix_units(x))
+        return "bandwidth", "/".join(",".join(f"{v:.12g}" for v in row) for row in bandwidth)
     return "bandwidth", ",".join(
-        units.length_text(h, column.kind) for h, column in zip(bandwidth.flat, x, strict=False)
+        units.length_text(h, scale.width_unit)
+        for h, scale in zip(bandwidth.flat, scales_of(model.model_).columns, strict=False)
     )
 
 
@@ -113,9 +144,9 @@ def _bandwidth(text: str, x: Sequence[Column]) -> Any:
     if "/" in text:
         if (matrix := _matrix(text)).shape != (len(x), len(x)):
             raise ValueError(f"a matrix needs {len(x)} rows of {len(x)} numbers")
-        return matrix * _matrix_units(x)
-    widths = _each(text, x, lambda part, column: units.length(part, column.kind))
-    if min(widths) <= 0:
+        return matrix
+    widths = _each(text, x, lambda part, column: units.length(part, "number" if column.is_factor else column.kind))
+    if any(width <= 0 * width for width, column in zip(widths, x, strict=True) if not column.is_factor):  # type: ignore[operator]
         raise ValueError("a bandwidth must be positive")
     return widths if "," in text else widths[0]
 
@@ -125,11 +156,6 @@ def _matrix(text: str) -> np.ndarray:
     if any(len(row) != len(rows) for row in rows):
         raise ValueError("a matrix must be square, with commas within a row and / between rows")
     return np.array(rows)
-
-
-def _matrix_units(x: Sequence[Column]) -> np.ndarray:
-    scales = [units.UNIT[column.kind] for column in x]
-    return np.outer(scales, scales)
 
 
 def _range(text: str, column: Column) -> tuple[float | None, float | None]:
@@ -151,11 +177,13 @@ def _bound(text: str, column: Column) -> tuple[float | None, float | None]:
     return low, high
 
 
-def _period(text: str, column: Column) -> float | None:
+def _period(text: str, column: Column) -> Any:
     return None if text.lower() in NONE else units.length(text, column.kind)
 
 
 def _axis(text: str, column: Column) -> Axis:
+    if column.is_factor:
+        return None
     span, _, count = text.rpartition(":")
     low, high = _range(span, column) if span else (0.0, 0.0)
     if not count.isdecimal() or int(count) < 2 or low is None or high is None:

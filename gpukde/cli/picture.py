@@ -1,71 +1,100 @@
-"""The picture of a command's model, with its times shown as times."""
+"""The picture of a command's models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import dates
-from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.lines import Line2D
 
 from gpukde import plot
-from gpukde.cli import units
-from gpukde.cli.cells import Kind
-from gpukde.cli.estimates import shown_kinds
 from gpukde.cli.reading import Column
+from gpukde.plot import drawing
+from gpukde.plot.models import scales_in, with_scales
+from gpukde.plot.profiles import MOST_CURVES, MOST_PANELS, new_panels
+
+
+def by_effects(command: str, x: Sequence[Column]) -> bool:
+    """Whether the model gets a panel for each column."""
+    crowded = len(x) == 2 and min(len(np.unique(c.values)) if c.is_factor else np.inf for c in x) > MOST_CURVES
+    has_factor = any(column.is_factor for column in x)
+    if command == "conditional":
+        return len(x) > 1
+    return command != "density" and (len(x) > 2 or (has_factor and (command == "classify" or crowded)))
+
+
+def check_picture(command: str, x: Sequence[Column], outputs: int, parts: int) -> None:
+    """Refuse, before any fit, what no picture shows."""
+    if by_effects(command, x):
+        if len(x) > MOST_PANELS or (parts > 1 and (parts > MOST_CURVES or outputs > 1)):
+            raise ValueError(
+                f"--plot draws up to {MOST_PANELS} x columns, and with --by one curve for each of up to "
+                f"{MOST_CURVES} labels."
+            )
+    elif len(x) > 2 or (command == "regress" and outputs > 1 and (len(x) == 2 or x[0].is_factor)):
+        raise ValueError("--plot draws curves over one x column, or one surface over two.")
+    elif parts > MOST_PANELS:
+        raise ValueError(f"--plot draws up to {MOST_PANELS} labels of --by, and there are {parts:,}.")
 
 
 def save_picture(
-    path: Path, command: str, model: Any, x: Sequence[Column], y: Sequence[Column], grid: Any, extras: dict[str, Any]
+    path: Path,
+    command: str,
+    models: Mapping[str, Any],
+    x: Sequence[Column],
+    y: Sequence[Column],
+    grid: Any,
+    extras: dict[str, Any],
 ) -> None:
-    """``grid`` is the table's, if the user chose it. A figure made without pyplot needs no display."""
+    """``models`` go by their label of ``--by``. A figure made without pyplot needs no display."""
     figure = Figure(figsize=(8, 5 if len(x) == 1 else 6.2), dpi=150, layout="constrained")
-    ax, names, kinds = figure.subplots(), [column.name for column in x], shown_kinds(model, x)
-    if command == "density":
-        plot.density(model, ax, grid=grid, names=names)
-        _show_density_unit(ax, kinds)
-    elif command == "regress":
-        band = {"level": extras.get("band", 0.95), "simultaneous": extras.get("simultaneous", False)}
-        plot.fit(model, ax, grid=grid, names=names + [column.name for column in y], **band)
+    named = {label: _with_level_names(model, x) for label, model in models.items()}
+    first = next(iter(named.values()))
+    options: dict[str, Any] = {"names": [column.name for column in (*x, *y) if column.role != "label"]}
+    if command == "regress":
+        options["level"] = extras.get("band", 0.95)
+    one_curve = command == "density" or (
+        command == "regress" and len(y) == 1 and np.size(getattr(first, "quantile", 0)) == 1
+    )
+    effects = by_effects(command, x)
+    overlaid = len(named) > 1 and (
+        effects or (one_curve and len(x) == 1 and not x[0].is_factor and len(named) <= MOST_CURVES)
+    )
+    if effects:
+        panels = new_panels(len(x), figure)
     else:
-        classes = y[0].classes or []
-        plot.regions(model, ax, grid=grid, names=names, classes=[classes[code] for code in model.classes_])
-    for axis, kind in zip((ax.xaxis, ax.yaxis), kinds, strict=False):
-        if kind != "number":
-            (_show_dates if kind == "date" else _show_clock)(axis)
+        panels = [figure.subplots()] if overlaid or len(named) == 1 else new_panels(len(named), figure, share_y=False)
+        options |= {"grid": grid} | (
+            {"simultaneous": extras.get("simultaneous", False)} if command == "regress" else {}
+        )
+        options |= {"quantiles": extras["quantile"]} if "quantile" in extras else {}
+    draw: Any = {
+        "density": plot.density,
+        "regress": plot.fit,
+        "classify": plot.regions,
+        "conditional": plot.conditional,
+    }[command]
+    draw = plot.effects if effects else draw
+    entries = []
+    for k, (label, model) in enumerate(named.items()):
+        own = {"classes": [y[0].classes[code] for code in model.classes_]} if command == "classify" else {}  # type: ignore[index]
+        style = {"color": f"C{k}", "label": label, "data": False} if overlaid else {}
+        ax = panels[0 if overlaid else k]
+        draw(model, panels if effects else ax, **options, **own, **style)
+        if overlaid:
+            entries.append((Line2D([], [], color=f"C{k}"), label))
+        elif label:
+            ax.set_title(label, **drawing.PLAIN)
+    if entries:
+        drawing.legend(panels[0], entries)
     figure.savefig(path)
 
 
-def _set_ticks(axis: Axis, places: np.ndarray, labels: Sequence[str]) -> None:
-    low, high = axis.get_view_interval()
-    kept = np.flatnonzero((places >= low) & (places <= high)).tolist()
-    axis.set_ticks(places[kept], [labels[k] for k in kept])
-
-
-def _show_dates(axis: Axis) -> None:
-    locator, epoch = dates.AutoDateLocator(maxticks=9), dates.date2num(units.EPOCH)
-    days = locator.tick_values(*dates.num2date(np.array(axis.get_view_interval()) / units.DAY + epoch))
-    formatter = dates.ConciseDateFormatter(locator)
-    _set_ticks(axis, (np.array(days) - epoch) * units.DAY, formatter.format_ticks(list(days)))
-    if period := formatter.get_offset():
-        axis.label.set_text(f"{axis.label.get_text()} ({period})")
-
-
-def _show_clock(axis: Axis) -> None:
-    low, high = np.array(axis.get_view_interval()) / 1e6
-    step = next((s for s in (1, 5, 15, 60, 300, 900, 1800, 3600, 10800) if high - low < 10 * s), 21600)
-    seconds = np.arange(low // step, high // step + 1).astype(int) * step
-    labels = [f"{s // 3600 % 24:02}:{s // 60 % 60:02}" + (f":{s % 60:02}" if step < 60 else "") for s in seconds]
-    _set_ticks(axis, seconds * 1e6, labels)
-
-
-def _show_density_unit(ax: Axes, kinds: Sequence[Kind]) -> None:
-    """The model's density is per microsecond."""
-    if (unit := units.volume(kinds)) != 1:
-        axis = ax.figure.axes[-1].yaxis
-        ticks = np.array(MaxNLocator(6).tick_values(*np.array(axis.get_view_interval()) * unit))
-        _set_ticks(axis, ticks / unit, [f"{tick:g}" for tick in ticks])
-        axis.label.set_text(f"density {units.per_text(kinds)}")
+def _with_level_names(model: Any, x: Sequence[Column]) -> Any:
+    scales = list(scales_in(model))
+    for k, column in enumerate(x):
+        if column.classes is not None:
+            scales[k] = replace(scales[k], levels=np.array(column.classes, dtype=object))
+    return with_scales(model, scales) if model.model_.plan.geometry.scales else model

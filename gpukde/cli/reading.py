@@ -1,7 +1,7 @@
 """The named columns of a file as arrays, with nothing guessed that the file leaves open."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -14,7 +14,12 @@ from gpukde.cli.database import literal
 from gpukde.cli.names import locate
 from gpukde.cli.sources import Source, open_source
 
-Role = Literal["x", "y", "label", "weights"]
+Role = Literal["x", "level", "y", "label", "weights", "groups", "by"]
+"""An x column is read as a "level" if it is a factor of labels."""
+
+LABELLED = ("level", "label", "groups", "by")
+# Amounts with a unit or a currency, and dates in an unknown form, must not pass for names.
+NUMBER_LIKE = re.compile(r"\W*\d")
 
 EXAMPLE_CELLS = 2000
 MOST_GAPS = 5
@@ -37,7 +42,7 @@ class Forms(NamedTuple):
 class Column:
     """``values`` are float64, NaN where missing. For labels they are positions in ``classes``.
 
-    A column that is only passed on holds its cells as text, and has an ``sql_type``.
+    A column that is only passed on holds its cells as text, and has an ``sql_type``. ``scale`` is the library's.
     """
 
     name: str
@@ -46,6 +51,11 @@ class Column:
     classes: Sequence[str] | None = None
     role: Role = "x"
     sql_type: str | None = None
+    scale: str = "linear"
+
+    @property
+    def is_factor(self) -> bool:
+        return self.scale in ("nominal", "ordinal")
 
     def take(self, rows: np.ndarray | slice) -> "Column":
         return replace(self, values=self.values[rows])
@@ -59,6 +69,11 @@ class _Wanted:
     position: int
     role: Role
     examples: list[str] = field(default_factory=list)
+    may_be_text: bool = False
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.role in LABELLED or (self.may_be_text and _are_names(self.examples))
 
     @property
     def cell(self) -> str:
@@ -74,18 +89,34 @@ class Contents(NamedTuple):
     gaps: str
 
 
-def read_columns(path: Path, names: Sequence[tuple[str, Role]], forms: Forms, whole: bool = False) -> Contents:
-    """Return the named columns without the empty rows; or the ``whole`` table, without those at the end."""
+def read_columns(
+    path: Path,
+    names: Sequence[tuple[str, Role]],
+    forms: Forms,
+    whole: bool = False,
+    levels: Mapping[str, bool] | None = None,
+) -> Contents:
+    """Return the named columns without the empty rows; or the ``whole`` table, without those at the end.
+
+    ``levels`` says of some x columns whether they hold labels. Of the others in a training file, their cells do.
+    """
     with open_source(path, [name for name, _ in names]) as source:
         wanted = [_Wanted(*found, role) for name, role in names for found in locate(name, source.header, path)]
-        places = [(w.position, w.role == "weights") for w in wanted]
+        said = {
+            position: is_level
+            for name, is_level in (levels or {}).items()
+            for _, position in locate(name, source.header, path)
+        }
+        for w in (w for w in wanted if w.role == "x"):
+            w.role, w.may_be_text = "level" if said.get(w.position) else "x", not whole and w.position not in said
+        places = [(w.position, w.role if w.role in ("weights", "groups") else "") for w in wanted]
         if twice := [w.name for k, w in enumerate(wanted) if places[k] in places[:k]]:
             raise ValueError(f"The column {twice[0]!r} is named twice. Each of -x and -y needs a column of its own.")
         reader, others = _Reader(source, wanted, forms), []
         columns = reader.read()
         if not whole:
             _refuse_summaries(source, columns)
-        elif rest := [k for k, name in enumerate(source.header) if name.strip() and (k, False) not in places]:
+        elif rest := [k for k, name in enumerate(source.header) if name.strip() and (k, "") not in places]:
             texts = zip(rest, source.select([f"coalesce(c{k}::VARCHAR, '')" for k in rest]), strict=True)
             others = [Column(source.header[k].strip(), text, sql_type=source.types[k]) for k, text in texts]
         gaps = ~complete_rows(columns)
@@ -115,10 +146,14 @@ class _Reader:
         # Where semicolons separate cells, points usually separate thousands.
         self.usual = forms.decimal or self.inherited or ("," if separator == ";" or forms.shown_decimal == "," else ".")
         self.source, self.wanted, self.forms = source, wanted, forms._replace(separator=separator)
-        texts = [w for w in wanted if w.role != "label" and source.types[w.position] == "VARCHAR"]
+        texts = [
+            w for w in wanted if w.role not in LABELLED and not cells.typed_reading(w.cell, source.types[w.position])
+        ]
         if texts:
             limit = f"LIMIT {max(EXAMPLE_CELLS // len(texts), 50)}"
-            for w, head in zip(texts, source.select([f"coalesce({w.cell}, '')" for w in texts], limit), strict=True):
+            for w, head in zip(
+                texts, source.select([f"coalesce({w.cell}::VARCHAR, '')" for w in texts], limit), strict=True
+            ):
                 w.examples = [text for text in head if text.strip().lower() not in cells.MISSING]
 
     def read(self) -> list[Column]:
@@ -126,11 +161,20 @@ class _Reader:
         while True:
             arrays = iter(self.source.select([reading.sql for ways in readings for reading in ways]))
             results = [[next(arrays) for _ in ways] for ways in readings]
-            faults = [None if w.role == "label" else _first_fault(r) for w, r in zip(self.wanted, results, strict=True)]
+            guessed = [(w, r[0]) for w, r in zip(self.wanted, results, strict=True) if w.may_be_text and w.is_labelled]
+            if mistaken := [w for w, texts in guessed if not _are_names(texts.tolist())]:
+                # Only the first rows held words.
+                for w in mistaken:
+                    w.may_be_text = False
+                readings = self._readings()
+                continue
+            faults = [None if w.is_labelled else _first_fault(r) for w, r in zip(self.wanted, results, strict=True)]
             if not any(faults):
                 return [self._column(*each) for each in zip(self.wanted, readings, results, strict=True)]
             row, way, k = min((*fault, k) for k, fault in enumerate(faults) if fault)
             text = self.source.cell(row, self.wanted[k].position)
+            # A column that began with numbers holds numbers, and one whose first cells were empty is still open.
+            self.wanted[k].may_be_text &= not self.wanted[k].examples
             unread = f"WHERE isinf({readings[k][way].sql}) LIMIT 1000"
             self.wanted[k].examples += list(self.source.select([f"{self.wanted[k].cell}::VARCHAR"], unread)[0])
             if (learnt := self._readings()) == readings:
@@ -139,14 +183,14 @@ class _Reader:
 
     def _readings(self) -> list[list[Reading]]:
         """The first cell that is a number under one decimal mark only settles the mark."""
-        marks = (cells.possible_marks(text) for w in self.wanted for text in w.examples)
+        marks = (cells.possible_marks(text) for w in self.wanted if not w.is_labelled for text in w.examples)
         mark = self.forms.decimal or next((found[0] for found in marks if len(found) == 1), self.inherited)
         self.forms = self.forms._replace(shown_decimal=mark)
         return [self._ways(wanted, mark) for wanted in self.wanted]
 
     def _ways(self, wanted: _Wanted, mark: str | None) -> list[Reading]:
         cell, sql_type = wanted.cell, self.source.types[wanted.position]
-        if wanted.role == "label":
+        if wanted.is_labelled:
             return [Reading("number", f"coalesce({cell}::VARCHAR, '')", "a label")]
         if typed := cells.typed_reading(cell, sql_type):
             if typed.kind != "number" and wanted.role != "x":
@@ -167,7 +211,7 @@ class _Reader:
         return [cells.number_reading(cell, mark, self.usual)]
 
     def _column(self, wanted: _Wanted, readings: list[Reading], results: list[np.ndarray]) -> Column:
-        if wanted.role == "label":
+        if wanted.is_labelled:
             return self._labels(wanted, results[0])
         ways = [way for way, values in enumerate(results) if len(results) == 1 or not np.isinf(values).any()]
         if len(results) > len(ways):
@@ -190,9 +234,11 @@ class _Reader:
             rare, usual = sorted(pair, key=lambda k: np.count_nonzero(codes == k))
             raise ValueError(
                 f"{self._place(wanted, int(np.argmax(codes == rare)))}: the label {classes[rare]!r} looks like "
-                f"{classes[usual]!r}. Spell them alike, or pass --exact-labels if they are two classes."
+                f"{classes[usual]!r}. Spell them alike, or pass --exact-labels if they are two "
+                f"{'classes' if wanted.role == 'label' else 'names'}."
             )
-        return Column(wanted.name, codes, classes=classes, role="label")
+        role, scale = ("x", "nominal") if wanted.role in ("x", "level") else (wanted.role, "linear")
+        return Column(wanted.name, codes, classes=classes, role=role, scale=scale)  # type: ignore[arg-type]
 
     def _place(self, wanted: _Wanted, row: int) -> str:
         return f"{self.source.place(row)}, column {wanted.name!r}"
@@ -203,7 +249,16 @@ class _Reader:
             return f"{start} may have a decimal mark or a thousands mark. Pass --decimal point or --decimal comma."
         if wanted.role == "x" and re.match(r"\s*\w+([-/. ])\w+,?\1\d", text) and text == wanted.examples[0]:
             return f"{start} is not {reading.expected}. If it is a date, give its form, as in --date-format %d/%m/%y."
-        return f"{start} is not {reading.expected}. Correct or empty the cell, or remove the row."
+        scale, is_first = f"--scale {wanted.name}=", wanted.role == "x" and wanted.examples[:1] == [text]
+        hint = f" If the column holds names, pass {scale}nominal, or {scale}ordinal:LOW,HIGH." * is_first
+        return f"{start} is not {reading.expected}. Correct or empty the cell, or remove the row.{hint}"
+
+
+def _are_names(texts: Sequence[str]) -> bool:
+    """Whether most of the distinct cells are words, and not numbers, times or truth values."""
+    distinct = {text.strip().lower() for text in set(texts)}.difference(cells.MISSING)
+    others = (NUMBER_LIKE.match(t) or t in ("true", "false") or cells.NAMED_DATE.match(t) for t in distinct)
+    return 2 * sum(map(bool, others)) < len(distinct)
 
 
 def _first_fault(results: Sequence[np.ndarray]) -> tuple[int, int] | None:

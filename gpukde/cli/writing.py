@@ -16,7 +16,7 @@ import numpy as np
 from gpukde.cli.database import database, identifier, literal
 from gpukde.cli.labels import NUMBER
 from gpukde.cli.reading import Column
-from gpukde.cli.units import DAY, as_times
+from gpukde.times import DAY, as_times
 
 TABLE_FORMATS = {
     ".csv": "FORMAT csv, HEADER",
@@ -117,7 +117,8 @@ def _write_arrays(path: Path, columns: Sequence[Column]) -> None:
     names = _distinct([re.sub(r"[/\\]", "_", column.name) for column in columns])
     with zipfile.ZipFile(path, "w") as archive:
         for name, column in zip(names, columns, strict=True):
-            array = column.values.astype(str) if column.sql_type else as_times(column.values, column.kind)
+            array = column.values.astype(str) if column.sql_type else column.values
+            array = array if column.kind == "number" else as_times(array, column.kind)
             if column.classes is not None:
                 array = np.array([*column.classes, ""])[np.nan_to_num(array, nan=-1).astype(int)]
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

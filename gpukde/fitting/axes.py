@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpukde.backends import HOST
+from gpukde.columns import given_columns
 from gpukde.fitting.model import Model
 from gpukde.geometry.refusals import refuse
-from gpukde.grid import check_axes, default_nodes, node_counts, occupied_range
+from gpukde.geometry.scale import Scale
+from gpukde.geometry.scales import Scales
+from gpukde.grid import asked_axes, check_axis, default_nodes, is_count, occupied_range
 from gpukde.limits import require_memory
 from gpukde.names import by_label
-from gpukde.sums import Plan
+from gpukde.sums import Array, Nodes, Plan
 
 MOST_NODES = 2**29
 MOST_AXES = 30
@@ -20,24 +23,104 @@ MOST_AXES = 30
 MOST_CROPPED = 0.008
 
 
-def grid_axes(model: Model, grid: Any, numbers: int = 1, margins: Any = 0.0) -> tuple[tuple[np.ndarray, ...], bool]:
-    """Return a grid's axes and whether the library picked them, having checked that so many numbers a node fit.
+class Axes(NamedTuple):
+    """An axis for each of X's columns: ``placed`` as coordinates or level numbers, and ``shown`` as users' values.
+
+    ``picked`` is whether the library chose all that are numeric.
+    """
+
+    placed: tuple[np.ndarray, ...]
+    shown: tuple[np.ndarray, ...]
+    picked: bool
+
+
+def scales_of(model: Model) -> Scales:
+    return model.plan.geometry.scales or Scales((Scale(),) * model.columns.size)
+
+
+def grid_axes(model: Model, grid: Any, numbers: int = 1, margins: Any = 0.0) -> Axes:
+    """Return a grid's axes, having checked that so many numbers a node fit.
 
     Axes asked for by count span the data and ``margins`` more. They stop at the bounds, and cover each period once.
+    A factor's axis holds all its levels, unless some are listed. Along a column with a margin, the result is a
+    density, so nodes may lie outside its scale.
     """
     refuse("grid", model.plan.geometry.kind)
     if (d := model.columns.size) > MOST_AXES:
         raise ValueError(f"A grid has at most {MOST_AXES} axes, and X has {d} columns. Evaluate at chosen points.")
-    grid = by_label(grid, model.columns.names, "grid")
-    counts = node_counts(default_nodes(d) if grid is None else grid, d)
-    axes = () if counts else check_axes(grid, d)
-    nodes = math.prod(counts or map(len, axes))
+    entries, scales = asked_axes(by_label(grid, model.columns.names, "grid"), d), scales_of(model)
+    is_density = np.zeros(d, bool)
+    is_density[scales.numeric] = np.broadcast_to(margins, len(scales.along))[: len(scales.numeric)] > 0
+    listed = {
+        k: _listed(scales, k, entry, is_density[k])
+        for k, entry in enumerate(entries)
+        if not (entry is None or is_count(entry))
+    }
+    listed |= {k: (np.arange(len(levels := scales.columns[k].levels)), levels) for k in scales.keyed if k not in listed}  # type: ignore[arg-type, misc]
+    usual = default_nodes(len(scales.along))
+    counts = [len(listed[k][0]) if k in listed else usual if entries[k] is None else int(entries[k]) for k in range(d)]
+    if any(count < 2 for k, count in enumerate(counts) if k not in listed):
+        raise ValueError(f"grid needs at least 2 nodes along each axis, got {grid!r}.")
+    nodes = math.prod(counts)
     asked, remedy = f"grid has {nodes:,} nodes", "Use fewer nodes, or evaluate at chosen points."
     if nodes > MOST_NODES:
         raise ValueError(f"{asked}, and the limit is {MOST_NODES:,}. {remedy}")
     # The result is held twice while its slabs are joined.
     require_memory(model.backend if model.columns.library.on_device else HOST, 16 * nodes * numbers, asked, remedy)
-    return (_even_axes(model.plan, counts, margins), True) if counts else (axes, False)
+    picked = [k for k in scales.numeric if k not in listed]
+    if picked:
+        even = dict(
+            zip(scales.numeric, _even_axes(model.plan, [counts[k] for k in scales.numeric], margins), strict=True)
+        )
+        listed |= {k: own_axis(scales.columns[k], even[k]) for k in picked}
+    placed, shown = zip(*(listed[k] for k in range(d)), strict=True)
+    return Axes(placed, shown, bool(picked) and picked == scales.numeric)
+
+
+def picked_axis(model: Model, k: int, count: int) -> np.ndarray:
+    """Return the shown axis that a grid would have along numeric column k."""
+    scales = scales_of(model)
+    return own_axis(
+        scales.columns[k], _even_axes(model.plan, [count] * len(scales.along), 0.0)[scales.numeric.index(k)]
+    )[1]
+
+
+def own_axis(scale: Scale, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a picked axis, placed and shown. Times move to whole seconds if that is little of a step."""
+    if scale.time and not scale.is_curved and (step := coordinates[1] - coordinates[0]) > 2:
+        coordinates = np.round(coordinates, -6 if step > 2e7 else 0)
+    return coordinates, scale.shown(scale.backward(np, coordinates))
+
+
+def as_nodes(model: Model, placed: Sequence[np.ndarray], log_floor: float | None = None) -> Nodes:
+    """Return the nodes of these axes, in the order of `in_grid_shape`."""
+    scales = scales_of(model)
+    cells = [mesh.ravel() for mesh in np.meshgrid(*(placed[k] for k in scales.keyed), indexing="ij")]
+    keys = scales.factors.keys(np, cells) if scales.factors else None
+    return Nodes(model.xp, [placed[k] for k in scales.numeric] or [np.zeros(1)], log_floor, keys)
+
+
+def in_grid_shape(model: Model, placed: Sequence[np.ndarray], values: Array) -> Array:
+    """Return results at the nodes, (nodes, ...), with an axis for each of X's columns."""
+    scales = scales_of(model)
+    order = [*scales.keyed, *scales.numeric]
+    shaped = values.reshape(*(len(placed[k]) for k in order), *values.shape[1:])
+    return shaped.transpose(*np.argsort(order).tolist(), *range(len(order), shaped.ndim)) if scales.keyed else shaped
+
+
+def _listed(scales: Scales, k: int, given: Any, is_density: bool) -> tuple[np.ndarray, np.ndarray]:
+    scale, d = scales.columns[k], len(scales.columns)
+    if scale.is_factor or scale.time:
+        columns, flat = given_columns(given, "grid") or ([], False)
+        given = scale.read(columns[0], "grid") if flat else None
+    if scale.is_factor:
+        if given is None or not len(given) or np.isnan(given).any():
+            raise ValueError(f"grid must list some levels for {scale.label}, or give None for all of them.")
+        return (numbers := scale.level_numbers(np, given, "grid")), scale.shown(numbers)
+    axis = check_axis(given, k, d)
+    if not is_density:
+        scale.check_least(axis[0], "grid")
+    return scale.forward(np, axis), scale.shown(axis)
 
 
 def _even_axes(plan: Plan, counts: Sequence[int], margins: Any) -> tuple[np.ndarray, ...]:

@@ -3,18 +3,19 @@
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gpukde.fitting.axes import grid_axes
+from gpukde.fitting.axes import as_nodes, grid_axes, in_grid_shape
 from gpukde.fitting.empty_windows import in_turn
 from gpukde.fitting.job import Job, each
 from gpukde.fitting.model import Model
 from gpukde.grid import Grid
 from gpukde.inputs import Library, is_dask
 from gpukde.rows.sizes import table_shape
-from gpukde.sums import Nodes, Queries
+from gpukde.sums import Queries
 from gpukde.sums.own_rows import loo_sums
 
 
@@ -43,15 +44,15 @@ def at_rows(model: Model, job: Job, X: Any) -> Any:
 
 def on_grid(model: Model, job: Job, grid: Any) -> Any:
     """Return the job's results on a grid, as a `Grid` or a tuple of them."""
-    axes, _ = grid_axes(model, grid, job.numbers)
-    return each(lambda values: as_grid(model, axes, values), on_axes(model, job, axes))
+    axes = grid_axes(model, grid, job.numbers)
+    return each(lambda values: as_grid(model, axes.shown, values), on_axes(model, job, axes.placed))
 
 
 def on_axes(model: Model, job: Job, axes: Sequence[np.ndarray]) -> Any:
     """Return the job's results in the shape of these axes, in the training data's library."""
-    nodes = Nodes(model.xp, axes, job.log_floor)
+    nodes = as_nodes(model, axes, job.log_floor)
     if not (size := model.batch_size(len(nodes), job.numbers)):
-        shaped = each(lambda values: values.reshape(*map(len, axes), *values.shape[1:]), job.run(model, nodes))
+        shaped = each(lambda values: in_grid_shape(model, axes, values), job.run(model, nodes))
         return job.exported(model, shaped, model.columns.library)
     k = next(k for k, axis in enumerate(axes) if len(axis) > 1)
     pieces = np.array_split(axes[k], min(len(axes[k]), math.ceil(len(nodes) / size)))
@@ -77,8 +78,12 @@ def at_own_rows(model: Model, job: Job) -> Any:
         return joined(in_turn((job.exported(model, job.run(model, *part), library) for part in parts), plan.rows.parts))
     if model.dropped is None:
         return job.exported(model, job.run(model, plan.own_queries(leave_out=True)), library)
-    numbers, coordinates = model.dropped
-    both = plan.own_queries(leave_out=True), Queries(plan.geometry.coordinates(xp, model.backend.asarray(coordinates)))
+    numbers, coordinates, keys, groups = (*model.dropped, None, None)[:4]
+    weightless = Queries(coordinates, keys=keys, groups=groups).mapped(xp.asarray)
+    both = (
+        plan.own_queries(leave_out=True),
+        replace(weightless, coordinates=plan.geometry.coordinates(xp, weightless.coordinates)),
+    )
     order = xp.asarray(np.argsort(np.concatenate([model.kept_rows(), numbers])))
     results = in_turn((job.run(model, queries) for queries in both), 2)
     return job.exported(model, each(lambda *parts: xp.concatenate(parts)[order], *results), library)

@@ -45,7 +45,7 @@ def at_rows(model: Model, job: Job, X: Any) -> Any:
 def at_own_rows(model: Model, job: Job, pairs: Iterable[Any]) -> Any:
     """Return the job's results for each pair of `loo_sums`."""
     rows, sent, sent_job = model.plan.rows, _for_workers(model, job), held(job)
-    meta = _finished(model.backend, model, job, Queries(model.xp.empty((0, model.columns.size))))
+    meta = _finished(model.backend, model, job, rows.share.as_queries(False).take(slice(0)))
     return stacked([rows.call(_finished, sent, sent_job, pair[0], pair[1]) for pair in pairs], rows.sizes, meta)  # type: ignore[attr-defined]
 
 

@@ -7,9 +7,18 @@ import numpy as np
 
 from gpukde.backends.protocol import Backend
 from gpukde.bandwidth import Nearest, Window, check_bandwidth, column_widths
-from gpukde.frames import are_names, check_labels, column_labels, column_names, warn_of_unmatched_names
+from gpukde.frames import (
+    are_names,
+    check_labels,
+    column_labels,
+    column_names,
+    frame_package,
+    new_frame,
+    warn_of_unmatched_names,
+)
 from gpukde.geometry.distances import refuse_negative
 from gpukde.geometry.refusals import refuse
+from gpukde.geometry.scale import Scale
 from gpukde.inputs import Library, read_table
 from gpukde.kernels import get_kernel
 from gpukde.names import by_label
@@ -20,17 +29,24 @@ from gpukde.sums import Array, Plan, Queries
 
 
 class Columns(NamedTuple):
-    """X's columns: a frame's ``labels``, its or a series' ``names``, and the ``library`` that X came in."""
+    """X's columns: a frame's ``labels``, its or a series' ``names``, and the ``library`` that X came in.
+
+    ``frame`` names the package of a frame or series.
+    """
 
     size: int
     labels: list[Any] | None
     names: list[str] | None
     library: Library
+    frame: str | None = None
 
     @staticmethod
     def of(X: Any, size: int) -> "Columns":
-        labels = column_labels(X)
-        return Columns(size, labels, column_names(X) if labels is None or are_names(labels) else None, Library.of(X))
+        return Columns(size, column_labels(X), Columns.names_of(X), Library.of(X), frame_package(X))
+
+    @staticmethod
+    def names_of(X: Any) -> list[str] | None:
+        return column_names(X) if (labels := column_labels(X)) is None or are_names(labels) else None
 
     def check(self, X: Any, owner: str) -> None:
         check_labels(labels := column_labels(X), self.labels, "X", "the training data")
@@ -42,7 +58,8 @@ class Model:
     """The rows of positive weight, and how to read what an estimator is given and restore what it gives back.
 
     ``owner`` names the estimator, and ``setting`` is its ``backend``, which Dask's workers resolve for themselves.
-    ``dropped`` holds the numbers and the given coordinates of rows of weight zero, for results at every training row.
+    ``dropped`` holds the numbers and the given coordinates of rows of weight zero, and any keys and groups, for results
+    at every training row.
     ``levels`` are those of quantiles. ``costs`` and ``frequencies`` are those of classes.
     """
 
@@ -52,7 +69,7 @@ class Model:
     columns: Columns
     kernel: str = "gaussian"
     rtol: float = 1e-5
-    dropped: tuple[np.ndarray, np.ndarray] | None = None
+    dropped: tuple[Any, ...] | None = None
     responses: Responses | None = None
     degree: int = 0
     levels: np.ndarray | None = None
@@ -72,30 +89,36 @@ class Model:
         geometry = self.plan.geometry
         if isinstance(bandwidth, list | tuple | dict) or getattr(bandwidth, "shape", None):
             refuse("widths", geometry.kind)
-        widths = check_bandwidth(by_label(bandwidth, self.columns.names, "bandwidth"), len(self.plan.rows.low))
+        given, scales = by_label(bandwidth, self.columns.names, "bandwidth"), geometry.scales
+        widths = scales.checked_bandwidth(given) if scales else check_bandwidth(given, len(self.plan.rows.low))
         if geometry.domain:
-            geometry.domain.check_widths(column_widths(widths))
+            own = column_widths(scales.window_parts(widths)[0] if scales else widths)
+            described = [(scale.label, scale.width_unit) for scale in scales.along] if scales else None
+            geometry.domain.check_widths(own, described)
         return widths
 
     def window(self, bandwidth: Any) -> Window:
         rows, geometry, profile = self.plan.rows, self.plan.geometry, get_kernel(self.kernel)
         if not isinstance(bandwidth, Nearest):
-            return Window(profile, self.widths(bandwidth), geometry.p)
+            widths = self.widths(bandwidth)
+            widths, mixing = geometry.scales.window_parts(widths) if geometry.scales else (widths, None)
+            return Window(profile, widths, geometry.p, mixing=mixing)
         refuse(
             "nearest",
             bool(geometry.domain) and "periods",
             rows.share.values is None and "density",
             not rows.resident and "chunks",
+            bool(geometry.factors) and "factor",
         )
         k = check_count(bandwidth.k, "bandwidth=Nearest(k)", len(rows))
         return Window(profile, np.ones(len(rows.low)), geometry.p, neighbours=k)
 
     def queries(self, X: Any, log_floor: float | None = None) -> Queries:
         """Return the rows of X as queries of the plan. Their columns' names have been checked."""
-        table, geometry, wanted = (
-            read_table(X, "X", self.backend, allow_empty=True),
-            self.plan.geometry,
-            self.columns.size,
+        geometry, wanted, scales = self.plan.geometry, self.columns.size, self.plan.geometry.scales
+        numbers = scales.read(X, "X") if scales else X
+        table = read_table(
+            numbers, "X", self.backend, allow_empty=True, names=None if numbers is X else column_names(X)
         )
         m, d = table.array.shape
         if table.flat and wanted > 1:
@@ -110,6 +133,12 @@ class Model:
             )
         if geometry.kind == "precomputed":
             refuse_negative(table.low.min())
+        if scales:
+            # Outside its scale a density is zero.
+            if m and not scales.normalised:
+                scales.check_least(table.low, "X")
+            coordinates, keys = scales.split(self.xp, table.array)
+            return Queries(coordinates, log_floor=log_floor, keys=keys)
         extent = (table.low, table.high) if m and not geometry.projection else None
         return Queries(geometry.coordinates(self.xp, table.array), log_floor=log_floor, extent=extent)
 
@@ -121,6 +150,25 @@ class Model:
     def export(self, result: Array, like: Any = None) -> Any:
         """Return a result in the library of ``like``, or of the training data."""
         return (self.columns.library if like is None else Library.of(like)).export(self.backend, result)
+
+    def export_along(self, j: int, coordinates: Array, like: Any = None) -> Any:
+        """Return values of the j-th coordinate as users' values. Times come as a NumPy array."""
+        scale = self.plan.geometry.scales.along[j] if self.plan.geometry.scales else Scale()
+        values = scale.backward(self.xp, coordinates)
+        return self.export(values, like) if scale.takes_numbers else scale.shown(self.backend.to_host(values))
+
+    def export_rows(self, rows: Queries) -> Any:
+        """Return rows as the training data came: as an array, or with text or times as a frame if X was one."""
+        if not (scales := self.plan.geometry.scales):
+            return self.export(rows.coordinates)
+        on_host = rows.mapped(self.backend.to_host)
+        columns, (_, labels, names, _, package) = scales.shown(on_host.coordinates, on_host.keys), self.columns
+        if all(scale.takes_numbers for scale in scales.columns):
+            return self.export(self.backend.asarray(np.stack(columns, axis=1)))
+        if package:
+            return new_frame(package, labels or names or ["x"], columns)
+        alike = len({column.dtype for column in columns}) == 1
+        return np.stack([column if alike else column.astype(object) for column in columns], axis=1)
 
     def batch_size(self, count: int, numbers: int) -> int | None:
         """Return how many of ``count`` targets, of so many numbers beside their coordinates, to take at a time."""

@@ -7,22 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backends import get_backend
+from gpukde.backends import HOST, get_backend
+from gpukde.backends.values import Extent
 from gpukde.bandwidth import Nearest
 from gpukde.curves import PLS, SemiMetric
+from gpukde.fitting.groups import read_groups
 from gpukde.fitting.model import Columns, Model
-from gpukde.frames import are_names
+from gpukde.frames import are_names, column_names
 from gpukde.geometry import Domain, Geometry
 from gpukde.geometry.distances import Called, Precomputed, refuse_negative
 from gpukde.geometry.domain import read_domain
+from gpukde.geometry.learning import completed, read_scales, read_with_last
 from gpukde.geometry.refusals import refuse
-from gpukde.inputs import Table, check_rtol, is_dask, read_table, read_weights
+from gpukde.geometry.scales import Scales
+from gpukde.inputs import Table, check_rtol, is_dask, is_on_device, on_host, read_table, read_weights
 from gpukde.kernels import get_kernel
 from gpukde.metrics import NAMED_EXPONENTS, is_norm, norm_exponent
 from gpukde.names import by_label, describe_column
 from gpukde.rows import Rows, Sample
+from gpukde.rows.chunks import Conversion
 from gpukde.rows.survey import is_streamed, outlined, require_room, surveyed
 from gpukde.selection import FORMS, Loss, Problem, Selection, select_supervised
+from gpukde.selection.smoothing import as_given
 from gpukde.statistics.counts import COSTLY_REACH, choose_count
 from gpukde.statistics.responses import Responses, surveyed_responses
 from gpukde.sums import Array, Plan
@@ -35,9 +41,12 @@ class Training:
     """Checks an estimator's settings before any data is moved. The estimator counts as unfitted until `finish`.
 
     The rows come by `take_chunks` or `take_table`. ``learnt`` collects the attributes that the estimator will get.
+    ``numbers`` is X as plain numbers, and then ``last``, if that is given as a further column.
     """
 
-    def __init__(self, estimator: Any, X: Any, sample_weight: Any, *features: str) -> None:
+    def __init__(
+        self, estimator: Any, X: Any, sample_weight: Any, *features: str, groups: Any = None, last: Any = None
+    ) -> None:
         for name in ("model_", "feature_names_in_"):
             vars(estimator).pop(name, None)
         self.estimator, self.X, self.sample_weight, self.owner = estimator, X, sample_weight, type(estimator).__name__
@@ -54,28 +63,49 @@ class Training:
         self.by_count = isinstance(self.bandwidth, Nearest)
         selector = self.bandwidth if isinstance(self.bandwidth, str) else None
         self.features = (*features, self.kind, self.form, selector, self.by_count and "nearest")
-        refuse(*self.features)
+        refuse(*self.features, self._setting("scales") is not None and "scales")
+        self.groups, self.names, self.drafts, self.numbers = groups, Columns.names_of(X), [], X  # type: ignore[var-annotated]
+        self.periods = self._setting("periods")
+        if last is not None:
+            refuse(
+                "whole",
+                any(map(is_dask, (X, last))) and "dask",
+                whole=f"{self.owner} needs all the rows in one place, so it",
+            )
+            home = get_backend(estimator.backend) if is_on_device(X) else HOST
+            self.drafts, self.numbers, self.names, self.periods = read_with_last(
+                X, last, estimator.scales, self.periods, self.names, home
+            )
+        elif self.kind == "norm" and hasattr(estimator, "scales"):
+            self.drafts, self.numbers = read_scales(X, estimator.scales, self.periods, self.names)
 
     def may_stream(self, y: Any = None) -> bool:
         """Whether the rows are better met in chunks. Nearest rows and other metrics need them all at once."""
         lazy = any(map(is_dask, (self.X, self.sample_weight, y)))
-        return self.kind == "norm" and not self.by_count and (lazy or is_streamed(self.X, y, self.estimator.backend))
+        return (
+            self.kind == "norm" and not self.by_count and (lazy or is_streamed(self.numbers, y, self.estimator.backend))
+        )
 
     def take_chunks(self, y: Any = None, scaled: bool = True) -> Responses | None:
         """Take the rows in chunks, and return how y is scaled."""
-        chunks, survey = surveyed(self.X, self.sample_weight, y, self.estimator.backend)
+        chunks, survey = surveyed(self.numbers, self.sample_weight, y, self.estimator.backend, column_names(self.X))
         d = chunks.tables[0].shape[1]
         responses = surveyed_responses(y, survey, d) if y is not None and scaled else None
-        self._take(
-            outlined(chunks, survey, *(responses[:2] if responses else ())), Geometry(norm_exponent(self.metric)), d
-        )
+        scales, groups, count = self._scales(chunks, survey.share[0], survey.low), None, 0
+        if self.groups is not None:
+            n = len(chunks.tables[0])
+            weights = None if self.sample_weight is None else read_weights(on_host(self.sample_weight), n, HOST)
+            groups, count = read_groups(self.groups, n, HOST, weights)
+        conversion = Conversion(1.0, *(responses[:2] if responses else ()))._replace(scales=scales, groups=groups)
+        geometry = Geometry(norm_exponent(self.metric), scales=scales, groups=count)
+        self._take(outlined(chunks, survey, conversion), geometry, (survey.low[:d], survey.high[:d]))
         return responses
 
     @functools.cached_property
     def given(self) -> Sample:
         """A copy of all the rows on the backend, with weights from 0 to 1."""
-        require_room(self.X, backend := get_backend(self.estimator.backend), self.owner)
-        table: Table = read_table(self.X, "X", backend, copy=True)
+        require_room(self.numbers, backend := get_backend(self.estimator.backend), self.owner)
+        table: Table = read_table(self.numbers, "X", backend, copy=True, names=column_names(self.X))
         weights = read_weights(self.sample_weight, len(table.array), backend)
         return Sample(backend, table.array, weights, extent=(table.low, table.high))
 
@@ -94,28 +124,38 @@ class Training:
             refuse_negative(given.low.min())
             geometry = Geometry(distances=(matrix := Precomputed(given.coordinates)))
             every = Sample(backend, matrix.points(xp), given.weights, values)
+        plain, count = given.without_weightless() if self.drafts else given, 0
+        if scales := self._scales(given, plain, plain.low):
+            coordinates, keys = scales.split(xp, given.coordinates)
+            every = every.replaced(coordinates=coordinates, keys=keys)
+        if self.groups is not None:
+            groups, count = read_groups(self.groups, len(given), backend, given.weights)
+            every = every.replaced(groups=groups)
         rows = every.without_weightless()
         if rows is not every:
             numbers = xp.flatnonzero(given.weights == 0)
-            dropped = backend.to_host(numbers), backend.to_host(every.coordinates[numbers])
+            coordinates, *_, keys, groups = every.take(numbers).on_host()
+            dropped = backend.to_host(numbers), coordinates, keys, groups
         if self.kind == "curves":
             curves = rows.with_values(targets(rows.values) if isinstance(metric, PLS) else None)
             geometry = Geometry(projection=metric.learn(backend, curves.points))
-            rows = Sample(backend, geometry.coordinates(xp, rows.coordinates), rows.weights, rows.values)
+            rows = rows.replaced(coordinates=geometry.coordinates(xp, rows.coordinates))
         if self.kind == "callable":
             geometry = Geometry(distances=(called := Called(metric, Columns.of(self.X, d).library)))
             # A function that returns the wrong thing is better refused now than at the first prediction.
             called(backend, rows.coordinates[:2], rows.coordinates[:3])
-        self._take(rows, geometry, d, dropped)
+        self._take(rows, replace(geometry, scales=scales, groups=count), plain.sketch.extent, dropped)
 
     def choose_bandwidth(self, select: Callable[[str, Problem], Selection]) -> None:
         """Set ``bandwidth_``: an array under a norm, and one number under any other metric."""
         model, bandwidth, selection, by_norm = self.model, self.bandwidth, None, self.kind == "norm"
         if isinstance(bandwidth, str):
             form = self.form if by_norm else "scalar"
-            selection = select(
-                bandwidth, Problem.of(model.plan, get_kernel(self.kernel), form, self.rtol, model.columns.names)
-            )
+            names: Any = model.columns.names
+            if scales := model.plan.geometry.scales:
+                names = [names[k] if names else k for k in scales.numeric]
+            selection = select(bandwidth, Problem.of(model.plan, get_kernel(self.kernel), form, self.rtol, names))
+            selection = as_given(selection, scales) if scales else selection
             if not by_norm:
                 selection = replace(
                     selection, bandwidth=float(selection.bandwidth[0]), candidates=selection.candidates[:, 0]
@@ -154,18 +194,36 @@ class Training:
     def _setting(self, name: str) -> Any:
         return getattr(self.estimator, name, DEFAULTS.get(name))
 
-    def _take(self, rows: Rows, geometry: Geometry, d: int, dropped: Any = None) -> None:
-        columns = Columns.of(self.X, d)
-        plan = Plan.of(rows, replace(geometry, domain=self._domain(rows, columns)))
+    def _scales(self, every: Rows, share: Sample, low: np.ndarray) -> Scales | None:
+        if not self.drafts:
+            return None
+        scales = completed(self.drafts, every, share, low, normalised="density" in self.features)
+        unlike = len({scale.width_unit > 1 for scale in scales.along}) > 1
+        refuse(
+            *self.features,
+            bool(scales.factors) and "factor",
+            unlike and "unlike units",
+            self.form == "scalar" and isinstance(self.bandwidth, str) and "round",
+        )
+        return scales
+
+    def _take(self, rows: Rows, geometry: Geometry, extent: Extent, dropped: Any = None) -> None:
+        """``extent`` is that of the plain numbers."""
+        columns = Columns.of(self.X, len(extent[0]))._replace(names=self.names)
+        plan = Plan.of(rows, replace(geometry, domain=self._domain(rows, columns, geometry.scales, extent)))
         self.model = Model(self.owner, self.estimator.backend, plan, columns, self.kernel, self.rtol, dropped)
 
-    def _domain(self, rows: Rows, columns: Columns) -> Domain | None:
+    def _domain(self, rows: Rows, columns: Columns, scales: Scales | None, extent: Extent) -> Domain | None:
         labels = [describe_column(k, columns.names) for k in range(columns.size)]
-        settings = (by_label(self._setting(name), columns.names, name) for name in ("bounds", "periods"))
-        if not (domain := read_domain(*settings, labels)):  # type: ignore[call-arg, arg-type]
+        bounds, periods = (
+            by_label(self._setting("bounds"), self.names, "bounds"),
+            by_label(self.periods, self.names, "periods"),
+        )
+        if not (domain := scales.domain(bounds, periods, *extent) if scales else read_domain(bounds, periods, labels)):
             return None
         refuse(*self.features, "periods")
-        domain.check_rows(rows.low, rows.high, labels)
+        if not scales:
+            domain.check_rows(rows.low, rows.high, labels)
         return domain.around(rows.low, rows.high)
 
 

@@ -1,7 +1,7 @@
 """Where data can lie: bounds and periods for each column, and the symmetries that they bring."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpukde.names import as_lists
+from gpukde.times import time_of
 
 MOST_COLUMNS = 10
 """The most columns with a bound or a period. Each can multiply the work by three."""
@@ -94,19 +95,31 @@ class Domain:
         kept = self.periodic == periodic
         return Domain(np.where(kept, self.low, -math.inf), np.where(kept, self.high, math.inf), self.periodic & kept)
 
-    def check_rows(self, low: np.ndarray, high: np.ndarray, labels: Sequence[str]) -> None:
+    def check_rows(
+        self,
+        low: np.ndarray,
+        high: np.ndarray,
+        labels: Sequence[str],
+        shown: Sequence[Callable[..., Any]] | None = None,
+    ) -> None:
+        """``shown`` gives each column's numbers as users know them."""
         for k in np.flatnonzero(~self.periodic & ((low < self.low) | (high > self.high))).tolist():
+            numbers = float(low[k] if low[k] < self.low[k] else high[k]), self.low[k], self.high[k]
+            value, *ends = (shown[k](x) if shown and math.isfinite(x) else x for x in numbers)
+            first, last = (f"{end:g}" if isinstance(end, float) else end for end in ends)
             raise ValueError(
-                f"X has {float(low[k] if low[k] < self.low[k] else high[k])!r} in {labels[k]}, outside its bounds "
-                f"({self.low[k]:g}, {self.high[k]:g}). Widen the bounds or drop such rows."
+                f"X has {value} in {labels[k]}, outside its bounds ({first}, {last}). Widen the bounds or drop "
+                "such rows."
             )
 
-    def check_widths(self, widths: np.ndarray) -> None:
-        if len(wide := np.flatnonzero(widths > MOST_SPANS * self.spans)):
-            k = wide[0]
+    def check_widths(self, widths: np.ndarray, described: Sequence[tuple[str, float]] | None = None) -> None:
+        """``described`` holds each column's label, and the unit of users' bandwidths."""
+        for k in np.flatnonzero(widths > MOST_SPANS * self.spans).tolist():
+            label, unit = described[k] if described else (f"column {k}", 1.0)
             raise ValueError(
-                f"bandwidth {widths[k]:g} of column {k} is over {MOST_SPANS} times its "
-                f"{'period' if self.periodic[k] else 'distance between bounds'}, {self.spans[k]:g}. Use a narrower one."
+                f"bandwidth {widths[k] / unit:g} of {label} is over {MOST_SPANS} times its "
+                f"{'period' if self.periodic[k] else 'distance between bounds'}, {self.spans[k] / unit:g}. Use "
+                "a narrower one."
             )
 
 
@@ -114,19 +127,15 @@ def read_domain(bounds: Any, periods: Any, labels: Sequence[str]) -> Domain | No
     """Return the domain of columns described by ``labels``, or None if it is all of space."""
     d = len(labels)
     low, high, periodic = np.full(d, -math.inf), np.full(d, math.inf), np.zeros(d, dtype=bool)
-    bounds, periods = _listed(bounds), _listed(periods)
-    if d == 1 and isinstance(bounds, list) and len(bounds) == 2 and all(map(_is_end, bounds)):
-        bounds = [bounds]
-    if d == 1 and isinstance(periods, Real):
-        periods = [periods]
-    for k, pair in _entries(bounds, "bounds", "(low, high)", d):
+    bounds, periods = listed_settings(bounds, periods, d)
+    for k, pair in _entries(bounds):
         if isinstance(pair, list) and len(pair) == 2 and all(map(_is_end, pair)):
             low[k], high[k] = -math.inf if pair[0] is None else pair[0], math.inf if pair[1] is None else pair[1]
             if low[k] < high[k]:
                 continue
         raise ValueError(f"bounds of {labels[k]} must be (low, high), low < high, None for an open end; got {pair!r}.")
-    for k, period in _entries(periods, "periods", "positive number", d):
-        if isinstance(period, bool) or not (isinstance(period, Real) and 0 < float(period) < math.inf):
+    for k, period in _entries(periods):
+        if isinstance(period, bool | np.timedelta64) or not (isinstance(period, Real) and 0 < float(period) < math.inf):
             raise ValueError(f"periods: that of {labels[k]} must be a positive number or None, got {period!r}.")
         if np.isfinite([low[k], high[k]]).any():
             raise ValueError(f"bounds and periods are both set for {labels[k]}. Set one of them to None there.")
@@ -140,16 +149,27 @@ def read_domain(bounds: Any, periods: Any, labels: Sequence[str]) -> Domain | No
     return domain if domain.columns else None
 
 
+def listed_settings(bounds: Any, periods: Any, d: int) -> tuple[list[Any], list[Any]]:
+    """Return both settings as new lists, with an entry for each column."""
+    bounds, periods = _listed(bounds), _listed(periods)
+    if d == 1 and isinstance(bounds, list) and len(bounds) == 2 and all(_is_end(end) or time_of(end) for end in bounds):
+        bounds = [bounds]
+    if d == 1 and (isinstance(periods, Real) or time_of(periods)):
+        periods = [periods]
+    for setting, name, form in ((bounds, "bounds", "(low, high)"), (periods, "periods", "positive number")):
+        if setting is not None and not (isinstance(setting, list) and len(setting) == d):
+            raise ValueError(f"{name} must list one {form} or None for each of the {d} columns, got {setting!r}.")
+    return bounds or [None] * d, periods or [None] * d
+
+
 def _listed(setting: Any) -> Any:
     setting = as_lists(setting)
     return [_listed(entry) for entry in setting] if isinstance(setting, list | tuple) else setting
 
 
 def _is_end(end: Any) -> bool:
-    return end is None or isinstance(end, Real)
+    return end is None or (isinstance(end, Real) and not time_of(end))
 
 
-def _entries(setting: Any, name: str, form: str, d: int) -> list[tuple[int, Any]]:
-    if setting is not None and not (isinstance(setting, list) and len(setting) == d):
-        raise ValueError(f"{name} must list one {form} or None for each of the {d} columns, got {setting!r}.")
-    return [(k, entry) for k, entry in enumerate(setting or ()) if entry is not None]
+def _entries(setting: list[Any]) -> list[tuple[int, Any]]:
+    return [(k, entry) for k, entry in enumerate(setting) if entry is not None]

@@ -7,20 +7,31 @@ import numpy as np
 
 from gpukde.backends.values import Array
 from gpukde.curves import LinearMap
+from gpukde.factors import Factors
 from gpukde.geometry.distances import Distances
 from gpukde.geometry.domain import Domain
+from gpukde.geometry.scales import Scales
 
 DENSE_SLOWDOWN = 20.0
 
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """Distances are the ``p``-norm of the columns, or of their ``projection``; or else ``distances`` gives them."""
+    """Distances are the ``p``-norm of the columns, or of their ``projection``; or else ``distances`` gives them.
+
+    There are ``scales`` unless all columns are plain and linear. The rows come in so many ``groups``, if in any.
+    """
 
     p: float = 2.0
     domain: Domain | None = None
     projection: LinearMap | None = None
     distances: Distances | None = None
+    scales: Scales | None = None
+    groups: int = 0
+
+    @property
+    def factors(self) -> Factors | None:
+        return self.scales.factors if self.scales else None
 
     @property
     def kind(self) -> str:
@@ -30,7 +41,12 @@ class Geometry:
     @property
     def slowdown(self) -> float:
         """About how many times as long a sum takes as in open space."""
-        return DENSE_SLOWDOWN if self.distances else 3.0 ** len(self.domain.columns) if self.domain else 1.0
+        keys = (len(self.factors.packs) if self.factors else 0) + bool(self.groups)
+        return (
+            DENSE_SLOWDOWN
+            if self.distances
+            else (1 + keys / 2) * 3.0 ** (len(self.domain.columns) if self.domain else 0)
+        )
 
     @property
     def widest(self) -> np.ndarray | float:

@@ -7,6 +7,7 @@ WORDS = {
     "callable": "a callable metric",
     "precomputed": "metric='precomputed'",
     "nearest": "bandwidth=Nearest(k)",
+    "neighbours": "nearest neighbours",
     "full": "bandwidth_form='full'",
     "plugin": "bandwidth='plugin'",
     "widths": "a bandwidth for each column or a matrix",
@@ -23,6 +24,10 @@ WORDS = {
     "whole": "anything that needs all the rows in one place",
     "density": "a density",
     "chunks": "rows in chunks",
+    "conditional": "ConditionalDensity",
+    "factor": "a factor",
+    "round": "bandwidth_form='scalar'",
+    "unlike units": "times beside numbers",
 }
 NO_COORDINATES = ("callable", "precomputed")
 NO_COLUMNS = ("curves", *NO_COORDINATES)
@@ -43,6 +48,15 @@ REFUSALS = (
         "Compute the array first. Densities and regression work in chunks, under a norm and without Nearest(k).",
     ),
     Refusal("periods", ("nearest", *NO_COLUMNS), "Only distances count there."),
+    Refusal("scales", NO_COLUMNS, "Only distances count there."),
+    Refusal("factor", ("nearest", "neighbours"), "It needs a λ, so use a kernel with a bandwidth for each column."),
+    Refusal(
+        "unlike units",
+        ("nearest", "neighbours", "round"),
+        "They share no unit of distance. Use a bandwidth for each column.",
+    ),
+    Refusal("conditional", ("matrix",), "Give a bandwidth for each column, with that of y last."),
+    Refusal("cdf", ("factor",), "Count draws from sample()."),
     Refusal("full", ("nearest", *NO_COLUMNS), "The window is round there."),
     Refusal("plugin", NO_COLUMNS, "Use 'cv' or Nearest('cv')."),
     Refusal("widths", NO_COLUMNS, "There bandwidth must be one number."),

@@ -9,8 +9,10 @@ if find_spec("matplotlib") is None:
     raise ModuleNotFoundError("gpukde.plot needs Matplotlib. Install gpukde with its 'plot' extra: gpukde[plot]")
 
 from gpukde.plot.classes import regions
+from gpukde.plot.conditionals import conditional
 from gpukde.plot.densities import cdf, density
 from gpukde.plot.fits import fit
+from gpukde.plot.profiles import effects
 from gpukde.plot.scores import selection
 
-__all__ = ["cdf", "density", "fit", "regions", "selection"]
+__all__ = ["cdf", "conditional", "density", "effects", "fit", "regions", "selection"]

@@ -11,7 +11,18 @@ from matplotlib.patches import Patch
 from gpukde.fitting.estimator import on_own_device
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES
-from gpukde.plot.models import check_model, classes_of, column_names, on_host, quietly, remoteness, rows_of
+from gpukde.plot.models import (
+    as_drawn,
+    check_model,
+    classes_of,
+    column_names,
+    on_host,
+    quietly,
+    remoteness,
+    rows_of,
+    scales_in,
+)
+from gpukde.plot.ticks import set_scales
 from gpukde.statistics.decision import bayes_decision, check_loss
 
 MAP_NODES = 256
@@ -38,6 +49,10 @@ def regions(
     labels = [str(name) for name in (model.classes_ if classes is None else classes)]
     if len(labels) != count:
         raise ValueError(f"classes must hold one name for each of the model's {count} classes, got {len(labels)}.")
+    if any(scale.is_factor for scale in scales_in(model)):
+        raise ValueError("plot.regions draws numeric columns. For a model with a factor, use plot.effects.")
+    model = as_drawn(model)
+    set_scales(ax, *scales_in(model))
     with quietly():
         found = model.predict_proba_grid((CURVE_NODES if len(columns) == 1 else MAP_NODES) if grid is None else grid)
     axes, shares = found.axes, np.moveaxis(on_host(model, found.values), -1, 0)

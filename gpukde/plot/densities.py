@@ -16,9 +16,12 @@ from matplotlib.ticker import StrMethodFormatter
 from gpukde.bandwidth import column_widths
 from gpukde.fitting.axes import grid_axes
 from gpukde.fitting.estimator import on_own_device
+from gpukde.geometry.scale import Scale
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES, MOST_DOTS
-from gpukde.plot.models import check_model, column_names, on_host, quietly, rows_of
+from gpukde.plot.models import as_drawn, check_model, column_names, on_host, quietly, rows_of, scales_in
+from gpukde.plot.profiles import by_level, stretches
+from gpukde.plot.ticks import set_scales
 
 MOST_TICKS = 500
 VISIBLE_CELLS = 128
@@ -45,11 +48,19 @@ def density(
     """Draw a `KernelDensity`, `Histogram` or `NaiveDensity`.
 
     One column gives a curve over the data: a tick for each row, or a histogram of many. Two give a map, coloured by
-    a root of the density so that thin parts show, with the contours that hold each of ``masses``.
+    a root of the density so that thin parts show, with the contours that hold each of ``masses``. A factor gives a
+    curve for each level. Along a log or asinh axis the density is that of the logarithm, so that areas show mass.
     ``grid`` is as for ``pdf_grid``. ``style`` goes to Matplotlib's ``plot``, ``stairs`` or ``pcolormesh``.
     """
+    if hasattr(model, "pdf_grid") and not hasattr(model, "level"):
+        raise TypeError("plot.density draws a joint density. For a ConditionalDensity use plot.conditional.")
     check_model(model, "density", "pdf", "density")
-    columns, ax = column_names(model, names), drawing.axes_or_current(ax)
+    columns, ax, scales = column_names(model, names), drawing.axes_or_current(ax), scales_in(model)
+    if any(scale.is_factor for scale in scales):
+        drawing.label(ax, columns[by_level(model, ax, grid, data, (None, False), 0, style)], density_label(scales))
+        return ax
+    model = as_drawn(model)
+    set_scales(ax, *scales)
     if hasattr(model, "edges_"):
         ax.stairs(model.density_, model.edges_, **{"linewidth": 1.5, **style})
         _leave_out_tails(ax, model.edges_, model.density_)
@@ -57,7 +68,7 @@ def density(
         _curve(model, ax, grid, data, style)
     else:
         _map(model, ax, grid, data, masses, style)
-    drawing.label(ax, *[*columns, "density"][:2])
+    drawing.label(ax, *[*columns, density_label(scales)][:2])
     return ax
 
 
@@ -74,10 +85,12 @@ def cdf(
     """Draw the distribution function of a one-column `KernelDensity`, or an `ECDF` with its band at ``level``."""
     check_model(model, "cdf", "cdf", "ECDF or KernelDensity", most_columns=1)
     [name], ax = column_names(model, names), drawing.axes_or_current(ax)
+    model = as_drawn(model)
+    set_scales(ax, *scales_in(model))
     if hasattr(model, "pdf_grid"):
         x = model.pdf_grid(CURVE_NODES if grid is None else grid, average=False).axes[0]
     else:
-        [x], _ = grid_axes(
+        [x], *_ = grid_axes(
             model.model_, CURVE_NODES if grid is None else grid, 1, _padding(model) if grid is None else 0.0
         )
         jumps = model.model_.plan.rows.sketch.probe.T
@@ -90,6 +103,13 @@ def cdf(
     ax.set_xmargin(0)
     drawing.label(ax, name, "share at or below")
     return ax
+
+
+def density_label(scales: Sequence[Scale]) -> str:
+    kinds = sorted({scale.kind for scale in scales if scale.is_curved})
+    curved = [f"on the {' and '.join(kinds)} scale"] * bool(kinds)
+    per = [f"per {scale.unit_name}" for scale in scales if scale.time and not scale.is_curved]
+    return " ".join(["density" if any(not scale.is_factor for scale in scales) else "probability", *per, *curved])
 
 
 def _leave_out_tails(ax: Axes, edges: np.ndarray, heights: np.ndarray) -> None:
@@ -110,19 +130,24 @@ def _curve(model: Any, ax: Axes, grid: Any, data: bool, style: dict[str, Any]) -
         found = model.pdf_grid(grid)
         [x], heights = found.axes, on_host(model, found.values)
     else:
-        [x], _ = grid_axes(model.model_, grid, 1, 1.1 * width)
+        [x], *_ = grid_axes(model.model_, grid, 1, 1.1 * width)
         with quietly():
             heights = model.pdf(x)
+    [scale] = scales_in(model)
+    heights = heights * stretches(scale, x)
     [line] = ax.plot(x, heights, **{"linewidth": 1.8, **style})
     line.sticky_edges.y.append(0.0)
     ax.update_datalim([(x[0], 0.0)])
     ax.set_xmargin(0)
     rows = rows_of(model, [x]) if data else None
     if rows is not None and rows.x.size > MOST_TICKS:
-        count = int(np.clip(min(rows.x.size**0.5, (x[-1] - x[0]) / width), 20, 250))
-        edges = drawing.bin_edges(rows.x[0], x[0], x[-1], count)
+        even, ends = (scale.forward(np, v * scale.unit) / scale.width_unit for v in (rows.x, x[[0, -1]]))
+        edges = drawing.bin_edges(
+            even[0], ends[0], ends[1], int(np.clip(min(even.size**0.5, np.ptp(ends) / width), 20, 250))
+        )
         total = rows.x.size if rows.weights is None else rows.weights.sum()
-        bars = drawing.cell_weights(rows.x, rows.weights, [edges]) / (total * np.diff(edges))
+        bars = drawing.cell_weights(even, rows.weights, [edges]) / (total * np.diff(edges))
+        edges = scale.backward(np, edges * scale.width_unit) / scale.unit
         ax.stairs(bars, edges, fill=True, color=line.get_color(), alpha=0.22, linewidth=0)
         return
     ax.fill_between(x, heights, color=line.get_color(), alpha=0.15, linewidth=0)
@@ -137,15 +162,17 @@ def _map(model: Any, ax: Axes, grid: Any, data: bool, masses: Sequence[float], s
     if grid is None and found.averaged:
         # A cluster within one cell of so fine a grid could fall between the pixels.
         found = model.pdf_grid(VISIBLE_CELLS, average=True)
-    heights = on_host(model, found.values)
-    *levels, faintest = _levels(found.axes, heights, [*masses, SHOWN_MASS])
-    if masses and grid is not None and not found.averaged:
+    scales = scales_in(model)
+    heights = on_host(model, found.values) * np.outer(*map(stretches, scales, found.axes))
+    even = [scale.forward(np, axis * scale.unit) for scale, axis in zip(scales, found.axes, strict=True)]
+    *levels, faintest = _levels(even, heights, [*masses, SHOWN_MASS])
+    if masses and grid is not None and not found.averaged and not any(scale.is_curved for scale in scales):
         levels = model.level(masses).tolist()
     peak, shade = heights.max() or 1.0, LONE_SHADE if found.averaged else FAINTEST_SHADE
     power = np.log(shade) / np.log(np.clip(faintest / peak, 1e-12, shade**2))
     scale = {} if style.keys() & {"norm", "vmin", "vmax"} else {"norm": PowerNorm(power, 0, peak)}
     mesh = drawing.colour_map(ax, found.axes, heights, **{"cmap": SHADES, **scale, **style})
-    bar = drawing.colour_bar(ax, mesh, "density", "neither")
+    bar = drawing.colour_bar(ax, mesh, density_label(scales), "neither")
     if scale:
         # Even steps of density would crowd at the dark end.
         bar.set_ticks([float(f"{height:.0e}") for height in peak * np.linspace(0, 0.9, 6) ** (1 / power)])
@@ -187,9 +214,9 @@ def _levels(axes: Sequence[np.ndarray], heights: np.ndarray, masses: Sequence[fl
 
 def _wide_pieces(ax: Axes, pieces: list[np.ndarray]) -> list[np.ndarray]:
     """Return a contour's pieces that leave their inside visible, if they hold most of its area."""
-    view, areas, wide = np.abs(np.diff([ax.get_xlim(), ax.get_ylim()])).ravel(), [], []
+    areas, wide = [], []
     for piece in pieces:
-        x, y = ((piece - piece[0]) / view).T
+        x, y = drawing.in_view(ax, piece).T
         areas.append(abs(x[:-1] @ y[1:] - x[1:] @ y[:-1]) / 2)
         length, is_open = np.hypot(np.diff(x), np.diff(y)).sum(), (piece[0] != piece[-1]).any()
         wide.append((length / 4 if is_open else 2 * areas[-1] / length) > THINNEST_OUTLINE)

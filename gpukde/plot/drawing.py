@@ -113,8 +113,14 @@ def bin_edges(x: np.ndarray, low: float, high: float, count: int) -> np.ndarray:
     return low + width * np.arange(np.ceil((high - low) / width - 1e-9) + 1)
 
 
+def in_view(ax: Axes, points: np.ndarray) -> np.ndarray:
+    """Return (n, 2) points as shares of the axes' width and height."""
+    ends = ax.transScale.transform(np.transpose([ax.get_xlim(), ax.get_ylim()]))
+    return (ax.transScale.transform(points) - ends[0]) / (ends[1] - ends[0])
+
+
 def _emptiest_corner(ax: Axes, points: np.ndarray) -> Any:
-    x, y = ((v - low) / (high - low) for v, (low, high) in zip(points, (ax.get_xlim(), ax.get_ylim()), strict=True))
+    x, y = in_view(ax, points.T).T
     sides, levels = {"right": x > 0.72, "left": x < 0.28}, {"upper": y > 0.78, "lower": y < 0.22}
     counts = {f"{level} {side}": np.count_nonzero(a & b) for level, a in levels.items() for side, b in sides.items()}
     return min(counts, key=counts.__getitem__)

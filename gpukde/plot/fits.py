@@ -14,6 +14,7 @@ from gpukde.grid import occupied_range
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES, DATA_COLOUR, DATA_SHADES, MOST_DOTS
 from gpukde.plot.models import (
+    as_drawn,
     check_model,
     column_names,
     on_host,
@@ -21,7 +22,10 @@ from gpukde.plot.models import (
     remoteness,
     responses_of,
     rows_of,
+    scales_in,
 )
+from gpukde.plot.profiles import by_level, output_names
+from gpukde.plot.ticks import set_scales
 
 MAP_NODES = 256
 DATA_CELLS = (200, 130)
@@ -44,7 +48,8 @@ def fit(
 
     One column gives a curve for each response and quantile over the data: dots, or shades of grey for many rows.
     A `KernelRegression` has its confidence band at ``level``; None leaves it out. Two columns
-    give a map with contours, faded far from the data. ``response`` picks one of several curves or maps by its
+    give a map with contours, faded far from the data, or a curve for each level if one is a factor.
+    ``response`` picks one of several curves or maps by its
     place in a row of ``predict``. ``grid`` is as for ``predict_grid``. ``style`` goes to Matplotlib's ``plot`` or
     ``pcolormesh``.
     """
@@ -52,14 +57,23 @@ def fit(
         raise TypeError("plot.fit draws a regression. For a classifier use plot.regions.")
     check_model(model, "fit", "predict_grid", "regression")
     d, ax = model.n_features_in_, drawing.axes_or_current(ax)
+    quantiles = [] if getattr(model, "quantile", None) is None else np.ravel(model.quantile).tolist()
+    each, scales = len(quantiles) or 1, scales_in(model)
+    columns = column_names(
+        model, names, 1 if hasattr(model, "cv_scores") and quantiles else len(model.model_.responses.scale)
+    )
+    outputs = output_names(columns[d:], quantiles)
+    if any(scale.is_factor for scale in scales):
+        [output] = _chosen_outputs(response, len(outputs), 2)
+        along = by_level(model, ax, grid, data, (level, simultaneous), output, style)
+        drawing.label(ax, columns[along], outputs[output])
+        return ax
+    model = as_drawn(model)
+    set_scales(ax, *scales)
     with quietly():
         found = model.predict_grid((CURVE_NODES if d == 1 else MAP_NODES) if grid is None else grid)
     axes = found.axes
     values = on_host(model, found.values).reshape(*map(len, axes), -1)
-    quantiles = [] if getattr(model, "quantile", None) is None else np.ravel(model.quantile).tolist()
-    each = len(quantiles) or 1
-    columns = column_names(model, names, values.shape[-1] // each)
-    outputs = _output_names(columns[d:], quantiles)
     chosen = _chosen_outputs(response, len(outputs), d)
     if d == 2:
         _map(model, ax, axes, values[..., chosen[0]], outputs[chosen[0]], chosen[0] // each if data else None, style)
@@ -96,11 +110,6 @@ def fit(
     return ax
 
 
-def _output_names(responses: Sequence[str], quantiles: Sequence[float]) -> list[str]:
-    levels = ["median" if level == 0.5 else f"{drawing.percent(level)} quantile" for level in quantiles]
-    return [f"{name}, {level}" for name in responses for level in levels] or list(responses)
-
-
 def _chosen_outputs(response: int | None, count: int, d: int) -> list[int]:
     if response is None and (d == 1 or count == 1):
         return list(range(count))
@@ -123,7 +132,8 @@ def _height_limits(y: np.ndarray, shown: np.ndarray, data: bool) -> np.ndarray:
 
 def _widen(ax: Axes, x: np.ndarray, limits: np.ndarray) -> None:
     """Set the view, keeping that of an earlier fit on the same axes."""
-    views = np.array([x[[0, -1]] + np.array([-0.015, 0.015]) * (x[-1] - x[0]), limits])
+    ends = (even := ax.xaxis.get_transform()).transform(x[[0, -1]])
+    views = np.array([even.inverted().transform(ends + np.array([-0.015, 0.015]) * np.ptp(ends)), limits])
     for k, (free, view) in enumerate(
         [(ax.get_autoscalex_on(), ax.get_xlim()), (ax.get_autoscaley_on(), ax.get_ylim())]
     ):
@@ -139,6 +149,8 @@ def _draw_data(
     if n <= MOST_DOTS or not alone:
         drawing.dots(ax, points[:, :: -(-n // MOST_DOTS)], color=colour, zorder=1)
         return
+    even = ax.xaxis.get_transform()
+    points, ranges = np.stack([even.transform(points[0]), points[1]]), [even.transform(ranges[0]), ranges[1]]
     fineness = min(1.0, (n / 1e5) ** 0.25)
     edges = [
         drawing.bin_edges(v, span[0], span[-1], int(count * fineness))
@@ -147,7 +159,15 @@ def _draw_data(
     counts = np.ma.masked_equal(drawing.cell_weights(points, weights, edges), 0)
     if counts.count():
         norm = PowerNorm(0.6, 0, np.quantile(counts.compressed(), 0.995))
-        ax.pcolormesh(*edges, counts.T, cmap=DATA_SHADES, norm=norm, rasterized=True, zorder=1)
+        ax.pcolormesh(
+            even.inverted().transform(edges[0]),
+            edges[1],
+            counts.T,
+            cmap=DATA_SHADES,
+            norm=norm,
+            rasterized=True,
+            zorder=1,
+        )
 
 
 def _map(

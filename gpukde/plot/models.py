@@ -1,43 +1,68 @@
 """What the plots read from a fitted model, brought to the host."""
 
+import copy
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from gpukde.backends.values import probe_rows
+from gpukde.fitting.axes import as_nodes, grid_axes, scales_of
 from gpukde.fitting.empty_windows import EmptyWindowWarning
 from gpukde.fitting.estimator import Estimator
-from gpukde.sums import Nodes
+from gpukde.geometry.scale import Scale
+from gpukde.geometry.scales import Scales
 
 MOST_ROWS = 2**20
 FADING_LOG_WEIGHT = 3.0
 
 
 class DrawnRows(NamedTuple):
-    """Some of a model's rows: ``x`` (d, n), ``weights`` (n,) or None, and the sample's ``values`` (C, n) or None."""
+    """Some of a model's rows: ``x`` (d, n) as it is drawn, ``weights`` (n,) or None, and ``values`` (C, n) or None."""
 
     x: np.ndarray
     weights: np.ndarray | None
     values: np.ndarray | None
 
 
-def check_model(model: Any, plot: str, method: str, kind: str, most_columns: int = 2) -> None:
+def check_model(model: Any, plot: str, method: str, kind: str, most_columns: float = 2) -> None:
     if not (hasattr(model, method) and isinstance(model, Estimator)):
         raise TypeError(f"plot.{plot} draws a gpukde {kind}, not {type(model).__name__}.")
     check_is_fitted(model)
     if model.n_features_in_ > most_columns:
         allowed = "one column" if most_columns == 1 else "one or two columns"
-        raise ValueError(f"plot.{plot} draws {allowed}, and this model has {model.n_features_in_}. Fit those to draw.")
+        remedy = "Use plot.effects." if hasattr(model, "predict") or plot == "conditional" else "Fit those to draw."
+        raise ValueError(f"plot.{plot} draws {allowed}, and this model has {model.n_features_in_}. {remedy}")
+
+
+def scales_in(model: Any) -> tuple[Scale, ...]:
+    return scales_of(model.model_).columns
+
+
+def with_scales(model: Any, columns: Iterable[Scale]) -> Any:
+    """Return a twin of the model that takes and gives its values in other terms."""
+    twin, plan = copy.copy(model), model.model_.plan
+    scales = Scales(tuple(columns), scales_of(model.model_).normalised)
+    twin.model_ = replace(model.model_, plan=replace(plan, geometry=replace(plan.geometry, scales=scales)))
+    return twin
+
+
+def as_drawn(model: Any, number_levels: bool = False) -> Any:
+    """Return a twin whose times are days or hours, as Matplotlib's are, and if asked whose levels are their numbers."""
+    if not model.model_.plan.geometry.scales:
+        return model
+    scales = scales_in(model)
+    return with_scales(model, (s.numbered(s.unit) if number_levels else replace(s, tick=s.unit) for s in scales))
 
 
 def column_names(model: Any, names: Sequence[str] | str | None, responses: int = 0) -> list[str]:
     """Return a name for each column of X and then each response. ``names`` may stop short of the responses."""
-    d, given = model.n_features_in_, [names] if isinstance(names, str) else list(map(str, names or ()))
+    d, given = model.model_.columns.size, [names] if isinstance(names, str) else list(map(str, names or ()))
     x = model.model_.columns.names or (["x"] if d == 1 else [f"x{k}" for k in range(d)])
     y = getattr(model.model_.responses, "names", None)
     known = [*x, *(y or (["y"] if responses == 1 else [f"y{k}" for k in range(responses)]))[:responses]]
@@ -57,10 +82,12 @@ def rows_of(model: Any, axes: Sequence[np.ndarray], most: int = MOST_ROWS) -> Dr
     if len(sample) > most:
         sample = sample.take(sample.xp.asarray(probe_rows(len(sample), most)))
     points, to_host = sample.points, sample.backend.to_host
-    x = to_host(points.coordinates).T.copy()
+    scales, keys = scales_of(as_drawn(model, True).model_), None if sample.keys is None else to_host(sample.keys)
+    x = np.array(scales.shown(to_host(points.coordinates), keys), dtype=np.float64)
     if (domain := model.model_.plan.geometry.domain) is not None:
-        for k in np.flatnonzero(domain.periodic).tolist():
-            x[k] = axes[k][0] + (x[k] - axes[k][0]) % domain.spans[k]
+        for j in np.flatnonzero(domain.periodic).tolist():
+            k = scales.numeric[j]
+            x[k] = axes[k][0] + (x[k] - axes[k][0]) % (domain.spans[j] / scales.columns[k].unit)
     return DrawnRows(x, *(None if array is None else to_host(array) for array in (points.weights, points.values)))
 
 
@@ -85,7 +112,9 @@ def remoteness(model: Any, axes: Sequence[np.ndarray]) -> np.ndarray | None:
         return None
     plan, window = model.model_.plan, model.model_.window(model.bandwidth_)
     near = math.log(0.5 * plan.rows.total_weight / len(plan))
-    sums = plan.sums(Nodes(plan.xp, axes, near - FADING_LOG_WEIGHT), window, 1e-2)
+    sums = plan.sums(
+        as_nodes(model.model_, grid_axes(model.model_, list(axes)).placed, near - FADING_LOG_WEIGHT), window, 1e-2
+    )
     logs = plan.backend.to_host(sums.log_total(plan.xp)).reshape([len(axis) for axis in axes])
     return np.clip((near - logs) / FADING_LOG_WEIGHT, 0, 1)
 

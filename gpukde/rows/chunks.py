@@ -11,6 +11,7 @@ import numpy as np
 
 from gpukde.backends.protocol import Backend
 from gpukde.backends.values import Array, Extent
+from gpukde.geometry.scales import Scales
 from gpukde.limits import require_memory
 from gpukde.rows.base import Move, Pending, Rows
 from gpukde.rows.sample import Gathered, Sample, gathered
@@ -34,7 +35,7 @@ class Outline(NamedTuple):
 class Conversion(NamedTuple):
     """How given numbers become rows: weights over ``heaviest``, y in units of ``scale``, and X after the ``moves``.
 
-    Rows of weight zero are dropped, unless ``every``.
+    Those follow X's ``scales``. Rows of weight zero are dropped, unless ``every``. ``groups`` holds each row's.
     """
 
     heaviest: float = 1.0
@@ -42,20 +43,24 @@ class Conversion(NamedTuple):
     scale: np.ndarray | None = None
     moves: tuple[Move, ...] = ()
     every: bool = False
+    scales: Scales | None = None
+    groups: np.ndarray | None = None
 
     def part(self, backend: Backend, first: int, X: Array, weights: Array | None, y: Array | None) -> Sample:
         xp = backend.xp
         weights, values = None if weights is None else weights.ravel(), None if y is None else xp.ascontiguousarray(y.T)
-        return self.of(Sample(backend, X, weights, values, xp.arange(first, first + len(X))))
+        groups = None if self.groups is None else xp.asarray(self.groups[first : first + len(X)])
+        return self.of(Sample(backend, X, weights, values, xp.arange(first, first + len(X)), groups=groups))
 
     def of(self, given: Sample) -> Sample:
         xp, given = given.xp, given if self.every else given.without_weightless()
-        x, values = functools.reduce(lambda x, move: move.place(xp, x), self.moves, given.coordinates), given.values
+        x, keys = self.scales.split(xp, given.coordinates) if self.scales else (given.coordinates, None)
+        x, values = functools.reduce(lambda x, move: move.place(xp, x), self.moves, x), given.values
         if values is not None and self.centre is not None and self.scale is not None:
             with np.errstate(over="ignore"):
                 values = (values - xp.asarray(self.centre[:, None])) / xp.asarray(self.scale[:, None])
         weights = None if given.weights is None else given.weights / self.heaviest
-        return Sample(given.backend, x, weights, values, given.numbers)
+        return Sample(given.backend, x, weights, values, given.numbers, keys, given.groups)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +82,7 @@ class Chunked(Rows):
     @functools.cached_property
     def sketch(self) -> Sketch:  # type: ignore[override]
         extent: Extent = self.outline.low, self.outline.high
+        extent = self.conversion.scales.extent(*extent) if self.conversion.scales else extent
         for move in self.conversion.moves:
             extent = move.extent(*extent)
         return Sketch(self.backend, self.share.coordinates, extent, self.outline.size)
@@ -103,7 +109,7 @@ class Chunked(Rows):
         if np.array_equal(move.extent(self.low, self.high), self.sketch.extent):
             return self
         conversion = self.conversion._replace(moves=(*self.conversion.moves, move))
-        share = Sample(self.backend, move.place(self.xp, self.share.coordinates), self.share.weights, self.share.values)
+        share = self.share.replaced(coordinates=move.place(self.xp, self.share.coordinates))
         return replace(self, conversion=conversion, share=share)
 
     def whole(self, purpose: str) -> Sample:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,15 @@ from gpukde.rows.sketch import Sketch
 Gathered = tuple["Sample", ...] | None
 """Rows from some parts, or None once they have proved too many."""
 
+ARRAYS = {"coordinates": 0, "weights": 0, "values": 1, "numbers": 0, "keys": 0, "groups": 0}
+"""A sample's arrays, and the axis of each that runs over the rows."""
+
 
 class Sample(Rows):
     """``coordinates`` (n, d), ``weights`` (n,) or None, and ``values`` (C, n) in [−1, 1] or None; float64 in C order.
 
     A row is left out by its number. ``numbers`` holds those in a larger table, if these rows are a part of one.
+    ``keys`` (n, K) and ``groups`` (n,) are those of `Points`. A row that has a group is left out with all of it.
     """
 
     resident = True
@@ -32,17 +37,24 @@ class Sample(Rows):
         weights: Array | None = None,
         values: Array | None = None,
         numbers: Array | None = None,
+        keys: Array | None = None,
+        groups: Array | None = None,
         extent: Extent | None = None,
     ) -> None:
         self.backend, self.kept, self.sketch = backend, {}, Sketch(backend, coordinates, extent)
         self.coordinates, self.weights, self.values, self.numbers = coordinates, weights, values, numbers
+        self.keys, self.groups = keys, groups
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.backend.name, *self.on_host())
 
     def on_host(self) -> list[np.ndarray | None]:
-        arrays = self.coordinates, self.weights, self.values, self.numbers
-        return [None if array is None else self.backend.to_host(array) for array in arrays]
+        return [None if (array := getattr(self, name)) is None else self.backend.to_host(array) for name in ARRAYS]
+
+    def replaced(self, **arrays: Array | None) -> "Sample":
+        """Return the same rows with some of their arrays changed."""
+        extent = None if "coordinates" in arrays else self.sketch.known_extent
+        return Sample(self.backend, **{name: getattr(self, name) for name in ARRAYS} | arrays, extent=extent)
 
     @staticmethod
     def from_host(backend: Backend, *arrays: np.ndarray | None) -> "Sample":
@@ -55,7 +67,7 @@ class Sample(Rows):
             return first
         arrays = (
             None if getattr(first, name) is None else xp.concatenate([getattr(part, name) for part in parts], axis)
-            for name, axis in (("coordinates", 0), ("weights", 0), ("values", 1), ("numbers", 0))
+            for name, axis in ARRAYS.items()
         )
         return Sample(first.backend, *(None if array is None else xp.ascontiguousarray(array) for array in arrays))
 
@@ -78,7 +90,9 @@ class Sample(Rows):
     @functools.cached_property
     def points(self) -> Points:
         """The rows as a backend takes them."""
-        return Points(self.coordinates, self.weights, self.values, self.total_weight, self.low, self.high)
+        return Points(
+            self.coordinates, self.weights, self.values, self.total_weight, self.low, self.high, self.keys, self.groups
+        )
 
     amounts = Points.amounts
 
@@ -91,16 +105,17 @@ class Sample(Rows):
     def moved(self, move: Move) -> "Sample":  # type: ignore[override]
         if np.array_equal(move.extent(self.low, self.high), self.sketch.extent):
             return self
-        return Sample(self.backend, move.place(self.xp, self.coordinates), self.weights, self.values, self.numbers)
+        return self.replaced(coordinates=move.place(self.xp, self.coordinates))
 
     def take(self, index: Array) -> "Sample":
-        weights, numbers = (None if array is None else array[index] for array in (self.weights, self.numbers))
-        values = None if self.values is None else self.xp.ascontiguousarray(self.values[:, index])
-        return Sample(self.backend, self.coordinates.take(index, axis=0), weights, values, numbers)
+        arrays = ((getattr(self, name), axis) for name, axis in ARRAYS.items())
+        return Sample(
+            self.backend, *(None if array is None else array.take(index, axis=axis) for array, axis in arrays)
+        )
 
     def weighted(self, weights: Array | None, values: Array | None) -> "Sample":
         """Return rows at the same coordinates, with no numbers."""
-        return Sample(self.backend, self.coordinates, weights, values, extent=self.sketch.known_extent)
+        return self.replaced(weights=weights, values=values, numbers=None)
 
     def with_values(self, values: Array | None) -> "Sample":
         return self.weighted(self.weights, values)
@@ -110,10 +125,11 @@ class Sample(Rows):
 
     def as_queries(self, leave_out: bool) -> Queries:
         """Return the rows as queries of their table, each leaving itself out if asked."""
+        queries = Queries(self.coordinates, keys=self.keys, groups=self.groups if leave_out else None)
         if self.numbers is not None:
-            return Queries(self.coordinates, self.numbers if leave_out else None)
+            return replace(queries, exclude=self.numbers if leave_out else None)
         exclude = self.xp.arange(len(self)) if leave_out else None
-        return Queries(self.coordinates, exclude, own=True, extent=self.sketch.extent)
+        return replace(queries, exclude=exclude, own=True, extent=self.sketch.extent)
 
     def totals(self, columns: Sequence[Array]) -> np.ndarray:
         """Return each column's sum, with the rows' weights."""

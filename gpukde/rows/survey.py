@@ -60,8 +60,8 @@ def require_room(X: Any, backend: Backend, owner: str) -> None:
     )
 
 
-def surveyed(X: Any, weights: Any, y: Any, backend_name: str) -> tuple[Chunked, Survey]:
-    """Return the given tables in chunks, checked, and what one pass finds of them."""
+def surveyed(X: Any, weights: Any, y: Any, backend_name: str, columns: Sequence[str] | None) -> tuple[Chunked, Survey]:
+    """Return the given tables in chunks, checked, and what one pass finds of them. X has these ``columns``."""
     if isinstance(weights, Real):
         weights = inputs.read_weights(weights, 1, HOST)
     given = X, weights, y
@@ -76,7 +76,7 @@ def surveyed(X: Any, weights: Any, y: Any, backend_name: str) -> tuple[Chunked, 
     else:
         rows = Stream(get_backend(backend_name), tables, watches=list(filter(None, map(Watch.over, tables))))
         small = replace(rows, most_bytes=HOST_SURVEY_BYTES if rows.backend is HOST else None)  # type: ignore[assignment]
-    wanted, names = min(SHARE_ROWS, rows_that_fit(rows.backend, rows.columns)), list(map(column_names, given))
+    wanted, names = min(SHARE_ROWS, rows_that_fit(rows.backend, rows.columns)), [columns, *map(column_names, given[1:])]
     survey = small.reduce(_merged, _survey, names, min(1.0, wanted / len(tables[0])))  # type: ignore[arg-type]
     if survey.fault:
         raise ValueError(survey.fault)
@@ -87,17 +87,15 @@ def surveyed(X: Any, weights: Any, y: Any, backend_name: str) -> tuple[Chunked, 
     return rows, survey._replace(share=(Sample.joined(survey.share),))
 
 
-def outlined(
-    rows: Chunked, survey: Survey, centre: np.ndarray | None = None, scale: np.ndarray | None = None
-) -> Chunked:
-    """Return surveyed chunks as rows to sum over, with y in units of ``scale`` from ``centre``."""
+def outlined(rows: Chunked, survey: Survey, conversion: Conversion) -> Chunked:
+    """Return surveyed chunks as rows to sum over. The survey knows the conversion's heaviest weight."""
     (X, weights, y), equal = rows.tables, survey.least == survey.heaviest
-    conversion, (x, some_weights, values, _), d = (
-        Conversion(survey.heaviest, centre, scale),
-        survey.share[0].on_host(),
-        X.shape[1],
+    conversion, d = conversion._replace(heaviest=survey.heaviest), X.shape[1]
+    x, some_weights, values, numbers, *_ = survey.share[0].on_host()
+    groups = None if conversion.groups is None else conversion.groups[numbers]
+    share = conversion.of(
+        Sample.from_host(rows.backend, x, None if equal else some_weights, values, None, None, groups)
     )
-    share = conversion.of(Sample.from_host(rows.backend, x, None if equal else some_weights, values))
     weighing = survey.total, survey.total**2 / survey.squares, survey.lightest / survey.heaviest
     outline = Outline(survey.kept, *weighing, survey.low[:d], survey.high[:d], survey.backend)
     return replace(rows, tables=(X, None if equal else weights, y), conversion=conversion, outline=outline, share=share)

@@ -10,33 +10,31 @@ import numpy as np
 from gpukde.backends.values import SINGLE_PRECISION_RTOL, value_terms
 from gpukde.bandwidth import Window, log_determinant
 from gpukde.geometry.refusals import refuse
-from gpukde.kernels import Kernel, log_roughness, self_convolution
+from gpukde.kernels import Kernel, Scaled, log_roughness, self_convolution
 from gpukde.progress import progress
-from gpukde.rows import Rows, Sample
+from gpukde.rows import Sample
 from gpukde.selection.problem import Loss
 from gpukde.sums import TOTAL, Array, Plan, Queries, Sums, Term
-from gpukde.sums.own_rows import loo_means, pair_total, self_pair_total
+from gpukde.sums.own_rows import loo_means, others_total, pair_total, self_pair_total
 
 
-def others_weight(every: Rows) -> Callable[[Any, Sample], Array | float]:
-    """Return the function from rows to ``Σw − w_i``, without cancellation where one holds nearly all the weight."""
-    total, rest = every.total_weight, 0.0
-    if every.effective_size < 1.01:
-        rest = total * every.means(lambda xp, rows: [rows.amounts(0) <= 0.999 * total])[0]
-    return lambda xp, rows: (
-        total - 1 if rows.weights is None else xp.where(rows.weights > 0.999 * total, rest, total - rows.weights)
+def others_means(plan: Plan, columns: int) -> Callable[[Any, Sample], Array]:
+    """Return the function from m rows to the (C, m) means of the values of the rows that they do not leave out."""
+    weight, *totals = (others_total(plan, column) for column in range(columns + 1))
+    return lambda xp, rows: xp.stack([total(xp, rows) for total in totals]) / weight(xp, rows)
+
+
+def likelihood_scores(plan: Plan, windows: Sequence[Window], rtol: float, log_least: float | None = None) -> np.ndarray:
+    """Return the mean of ``log f₋ᵢ(X_i)`` for each window. ``exp(log_least)`` is added to f, lest a lone row decide."""
+    return _mean_left_out(
+        plan, windows, rtol, lambda xp, logs: logs if log_least is None else xp.logaddexp(logs, log_least)
     )
-
-
-def likelihood_scores(plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
-    """Return the mean of ``log f₋ᵢ(X_i)`` for each window."""
-    return _mean_left_out(plan, windows, rtol, lambda xp, logs: logs)
 
 
 def _mean_left_out(
     plan: Plan, windows: Sequence[Window], rtol: float, of_logs: Callable[[Any, Array], Array]
 ) -> np.ndarray:
-    others = others_weight(plan.rows)
+    others = others_total(plan)
 
     def score(xp: Any, sums: Sums, rows: Sample, window: Window) -> list[Array]:
         return [of_logs(xp, sums.log_total(xp) - (xp.log(others(xp, rows)) + window.log_volume))]
@@ -58,7 +56,7 @@ def least_squares_scores(plan: Plan, windows: Sequence[Window], rtol: float) -> 
     scores = np.empty(len(windows))
     with progress(len(windows) + 1) as advance:
         # With equal weights, the rows' own pairs can be taken off a total. In many dimensions they would swamp it.
-        by_totals = total == n and d <= 3
+        by_totals = total == n and d <= 3 and not (plan.geometry.groups or windows[0].mixing)
         if not by_totals:
             scores[:] = -2 * _mean_left_out(plan, windows, rtol, lambda xp, logs: xp.exp(logs))
         advance()
@@ -67,12 +65,32 @@ def least_squares_scores(plan: Plan, windows: Sequence[Window], rtol: float) -> 
             if by_totals:
                 others = pair_total(plan, window, rtol) - self_pair_total(plan, window, rtol)
                 scores[index] = -2 * others / (n * (n - 1)) * np.exp(-window.log_volume)
-            parts = self_convolution(kernel, d)
+            alone = bool(window.mixing and window.mixing.factors.alone)
+            parts = [Scaled(1.0, kernel, 1.0)] if alone else self_convolution(kernel, d)
             part_rtol = max(rtol / sum(abs(part.height) for part in parts), 2e-13)
-            overlap = sum(part.height * pair_total(plan, window.with_part(part), part_rtol) for part in parts)
-            scores[index] += overlap / total**2 * np.exp(log_roughness(kernel, d) - log_determinant(window.bandwidth))
+            overlap = sum(
+                part.height * pair_total(plan, window.with_part(part, "convolved"), part_rtol) for part in parts
+            )
+            log_unit = 0.0 if alone else log_roughness(kernel, d) - log_determinant(window.bandwidth)
+            log_unit -= replace(window.mixing, form="convolved").log_total if window.mixing else 0.0
+            scores[index] += overlap / total**2 * np.exp(log_unit)
             advance()
     return scores
+
+
+def in_users_terms(plan: Plan, scores: np.ndarray, criterion: str | None, first: int = 0) -> np.ndarray:
+    """Return a density's scores for users' values in the columns from ``first`` on.
+
+    Squared error stays that of logarithms or of asinh, where a column has such a scale.
+    """
+    if not (scales := plan.geometry.scales):
+        return scores
+    if criterion != "mlcv":
+        return scores * math.prod(scale.width_unit for scale in scales.along) if criterion == "lscv" else scores
+    [mean] = plan.rows.means(
+        lambda xp, rows: [xp.zeros(len(rows)) + scales.log_slopes(xp, Queries(rows.coordinates), first)]
+    )
+    return scores + mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,14 +137,13 @@ class SquaredError(Loss):
         return lambda sums, rows, window: sums.means()
 
     def _scores(self, plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
-        total, others, estimates = plan.rows.total_weight, others_weight(plan.rows), self._estimator(plan, rtol)
-        centres = plan.rows.means(lambda xp, rows: [*xp.asarray(rows.values)]) if windows[0].profile.compact else None
+        estimates = self._estimator(plan, rtol)
+        overall = others_means(plan, len(self.scales)) if any(window.may_be_empty for window in windows) else None
 
         def squares(xp: Any, sums: Sums, rows: Sample, window: Window) -> list[Array]:
             residuals = rows.values - estimates(sums, rows, window)
-            if centres is not None:
-                from_mean = (rows.values - xp.asarray(centres)[:, None]) * (total / others(xp, rows))
-                residuals = xp.where(sums.total > 0, residuals, from_mean)
+            if overall:
+                residuals = xp.where(sums.total > 0, residuals, rows.values - overall(xp, rows))
             return list(residuals * residuals)
 
         return loo_means(plan, windows, rtol, self._terms(plan), squares) @ self.scales**2 / len(self.scales)

@@ -15,11 +15,12 @@ from gpukde.selection.density_plugin import density_plugin
 from gpukde.selection.problem import USUAL_RTOL, Problem, Selection
 from gpukde.selection.rules import normal_factor, robust_unit, scott
 from gpukde.selection.search import Search
-from gpukde.selection.share import SEED, affordable_rows, column_ranks, seeded_order, shrinkage, subsample
+from gpukde.selection.share import SEED, affordable_rows, column_ranks, is_grouped, seeded_order, shrinkage, subsample
 from gpukde.selection.space import capped, parameter_count, pooled_steps, search_space
 from gpukde.selection.summary import Summary
 from gpukde.selection.untied import merge_unexplained, without_masses
 from gpukde.sums import Array, Queries
+from gpukde.sums.own_rows import others_total
 
 # At this share of the rounding step, the ripple from the rounding is 1e-4 of the density.
 STEP_SHARE = 0.7
@@ -88,7 +89,8 @@ def _by_likelihood(problem: Problem, summary: Summary, floors: np.ndarray) -> tu
     """Score within folds so thin that a chain's rows seldom meet their neighbours. A column that repeats stays wide."""
     rows, d, repeats = summary.sample, problem.columns, summary.repeats(summary.line_widths / 2)
     count, order = max(1, round(len(rows) / max(LEAST_FOLD_ROWS, 5 * math.sqrt(len(rows))))), seeded_order(rows)
-    folds = [problem.plan.over(rows.take(order[k::count])) for k in range(min(count, MOST_FOLDS))]
+    parts = [rows.take(order[k::count]) for k in range(min(count, MOST_FOLDS))]
+    folds = [problem.plan.over(part) for part in parts if part.groups is None or is_grouped(part)] or [problem.plan]
     size, used = rows.effective_size / count, sum(map(len, folds))
 
     def scores(bandwidths: Sequence[np.ndarray]) -> np.ndarray:
@@ -112,14 +114,16 @@ def _covering_factor(problem: Problem, summary: Summary, bandwidth: np.ndarray, 
 
     The rows of a track vouch for each other. That shows in that the bandwidth settles on nearly empty windows, while
     under the ``first`` one even the loneliest rows have more company than a thin tail would give. A row then leaves
-    with several times that excess and its own repeats, unless the window is as wide as Scott's.
+    with several times that excess and its own repeats, unless the window is as wide as Scott's. Rows that come in
+    groups leave with those instead.
     """
     plan, sample, xp, to_host = problem.plan, problem.rows.share, problem.plan.xp, problem.plan.backend.to_host
     order, rule, n = seeded_order(sample), scott(problem, summary), sample.effective_size
     weights = xp.ones(len(order)) * sample.points.amounts(0, order) / sample.total_weight
     picked = xp.searchsorted(xp.cumsum(weights), xp.asarray((np.arange(PROBE) + 0.5) / PROBE))
     distinct, copies = xp.unique(order[picked], return_inverse=True)
-    rows, others = Queries(sample.points.coordinates[distinct], distinct), 1 - to_host(weights[picked])
+    rows, probe = sample.as_queries(leave_out=True).take(distinct), sample.take(order[picked])
+    others = to_host(xp.ones(PROBE) * others_total(plan)(xp, probe)) / sample.total_weight
     offsets = np.random.default_rng(SEED).standard_normal((PROBE, problem.columns))[:, column_ranks(sample)]
 
     def counts(queries: Queries, h: np.ndarray) -> Array:
@@ -133,7 +137,9 @@ def _covering_factor(problem: Problem, summary: Summary, bandwidth: np.ndarray, 
         return level, to_host(counts(rows, h)[copies])
 
     found, company = {1.0: level_and_left_out(bandwidth)}, summary.exact_repeats.min() - 1
-    if problem.columns > 1 and (doubt := min(2 - np.median(found[1.0][1]) / FILLED_ROWS, 1)) > 0:
+    if sample.groups is not None:
+        company = 0.0
+    elif problem.columns > 1 and (doubt := min(2 - np.median(found[1.0][1]) / FILLED_ROWS, 1)) > 0:
         level, left_out = level_and_left_out(first)
         company += doubt * np.clip(COMPANY * (np.quantile(left_out, LONELIEST) - level / 2), 0, math.sqrt(n) / 3)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpukde.bandwidth import Window, column_widths, resized
+from gpukde.factors import Factors, Mixing
 from gpukde.kernels import GAUSSIAN, Kernel, equivalent_width
 from gpukde.rows import Rows, Sample
 from gpukde.sums import Plan
@@ -17,6 +18,14 @@ FORMS = ("scalar", "diagonal", "full")
 # A semi-metric's effective dimension is unknown. A guess on the high side changes a bandwidth little with n.
 METRIC_DIMENSION = 4
 USUAL_RTOL, FINE_RTOL = 1e-5, 1e-9
+POOLED_WIDTH = 1000.0
+
+
+def split_widths(bandwidth: np.ndarray, d: int) -> tuple[np.ndarray, tuple[float, ...]]:
+    """Return the bandwidth of the first d columns, and the λ for which each further width is the root of the odds."""
+    odds = column_widths(bandwidth)[d:] ** 2
+    smoothing = np.where(odds < 0.99 * POOLED_WIDTH**2, odds / (1 + odds), 1.0)
+    return bandwidth[(slice(d),) * bandwidth.ndim], tuple(smoothing.tolist())
 
 
 class SelectionWarning(UserWarning):
@@ -58,6 +67,14 @@ class Problem:
         return len(self.plan.rows.low)
 
     @property
+    def factors(self) -> Factors | None:
+        return self.plan.geometry.factors
+
+    @property
+    def only_factors(self) -> bool:
+        return bool(self.factors and self.factors.alone)
+
+    @property
     def by_distances(self) -> bool:
         return self.distance_range is not None
 
@@ -84,7 +101,15 @@ class Problem:
         return min(self.rtol, FINE_RTOL if self.rate**4 < shallow else USUAL_RTOL)
 
     def window(self, bandwidth: np.ndarray) -> Window:
-        return Window(self.kernel, bandwidth, self.p)
+        """A bandwidth with no widths for the factors pays no heed to them."""
+        widths, smoothing = split_widths(bandwidth, self.columns)
+        return Window(
+            self.kernel, widths, self.p, mixing=Mixing(self.factors, smoothing) if self.factors and smoothing else None
+        )
+
+    def along_columns(self, multiple: float, bandwidth: np.ndarray) -> np.ndarray:
+        """Return this multiple for each of the columns' widths, and one for the factors'."""
+        return np.where(np.arange(len(bandwidth)) < self.columns, multiple, 1.0)
 
     def on(self, rows: Sample) -> "Problem":
         """Return the same problem on other rows."""

@@ -45,7 +45,10 @@ def seeded_order(sample: Sample) -> Array:
     """Return the rows in order along a slanted line. Draws in that order hang on neither the rows' order nor units."""
     xp, points = sample.xp, sample.points
     slant = np.sqrt(2 + column_ranks(sample)) / np.where(varies(sample), points.high - points.low, 1.0)
-    return xp.argsort(points.coordinates @ xp.asarray(slant))
+    places = points.coordinates @ xp.asarray(slant)
+    if sample.keys is not None:
+        places += sample.keys.astype(np.float64) @ xp.asarray(np.sqrt(np.arange(sample.keys.shape[1]) + np.pi))
+    return xp.argsort(places)
 
 
 def subsample(sample: Sample, size: int) -> Sample:
@@ -69,9 +72,17 @@ def subsample(sample: Sample, size: int) -> Sample:
     for k in np.flatnonzero(varies(sample) & ~varies(part)).tolist():
         rare = xp.argmax(abs(sample.points.coordinates[:, k] - float(part.points.low[k])))
         part = sample.take(rows := xp.unique(xp.concatenate([rows, rare.reshape(1)])))
+    if part.groups is not None and not is_grouped(part):
+        other = xp.argmax(sample.groups != part.groups[0])
+        part = sample.take(rows := xp.concatenate([rows, other.reshape(1)]))
     if weights is None:
         return part
     return part.weighted(xp.maximum(part.weights, threshold) / max(threshold, 1.0), part.values)
+
+
+def is_grouped(sample: Sample) -> bool:
+    """Return whether the rows are of several groups, so that one can be left out."""
+    return sample.groups is not None and int(sample.groups.min()) < int(sample.groups.max())
 
 
 def shrinkage(part: float, whole: float, dimension: float) -> float:

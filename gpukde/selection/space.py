@@ -1,7 +1,7 @@
 """The bandwidths that a search may try, as vectors of parameters."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Space:
     Past the widths ``flat`` a column is all but smoothed away, and if it still gains it is tried at its ceiling.
     """
 
+    factor_axes: Sequence[int] = ()
+
     def __init__(
         self, form: str, reference: np.ndarray, floors: np.ndarray, ceilings: np.ndarray, flat: Widths
     ) -> None:
@@ -46,7 +48,8 @@ class Space:
             low, high = np.full(d, low.min()), np.full(d, high.max())
         turn = np.full(len(self.pairs[0]), (high - low).max() / 2)
         self.low, self.high = np.concatenate([low, -turn]), np.concatenate([high, turn])
-        self.size, self.flat_widths = len(self.low), flat
+        self.size = len(self.low)
+        self.flat_widths: Widths = flat
         self.flat = np.log(flat / widths)[: self.size] if reference.ndim == 1 else np.full(self.size, np.inf)
 
     def clip(self, point: np.ndarray) -> np.ndarray:
@@ -75,21 +78,35 @@ class Space:
         return narrowest | (point <= self.low)[: self.axes]
 
 
+def pinned(form: str, bandwidth: np.ndarray) -> Space:
+    """Return the space of one bandwidth."""
+    space = Space(form, bandwidth, column_widths(bandwidth), column_widths(bandwidth), np.inf)
+    space.flat = space.low
+    return space
+
+
 def pooled_steps(problem: Problem, steps: np.ndarray, pick: Callable[[np.ndarray], float] = np.max) -> np.ndarray:
     """Return the columns' rounding steps, or for a round kernel one of them in every column."""
-    return np.full(len(steps), pick(steps[varies(problem.rows)])) if problem.form == "scalar" else steps
+    return (
+        np.full(len(steps), pick(steps[varies(problem.rows)]))
+        if problem.form == "scalar" and not problem.only_factors
+        else steps
+    )
 
 
 def capped(problem: Problem, bandwidth: np.ndarray, floors: Widths = 0.0) -> np.ndarray:
     """Return the bandwidth with its widths no less than ``floors``, and no more than is of use."""
     widest = problem.widest.max() if problem.form == "scalar" else problem.widest
-    widths = np.minimum(np.maximum(column_widths(bandwidth), floors), widest)
+    widths, d = column_widths(bandwidth).copy(), problem.columns
+    widths[:d] = np.minimum(np.maximum(widths[:d], floors), widest)
     return resized(bandwidth, widths)
 
 
 def search_space(problem: Problem, summary: Summary, steps: np.ndarray, response: bool = False) -> Space:
     """Return the bandwidths from the spacing of the values, or the steps, to 4 sd, or 100 for a response."""
     width, form = problem.kernel_width, problem.form
+    if problem.only_factors:
+        return pinned("diagonal", np.ones(1))
     rule = scale_bandwidth(robust_unit(problem, summary), problem.rate * width)
     floors = np.maximum(APART * pooled_steps(problem, summary.spacings, np.min), steps)
     ceilings = capped(problem, (100 if response else 4) * width * pooled(form, summary.deviations))

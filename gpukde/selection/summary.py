@@ -163,7 +163,7 @@ def summarise(problem: Problem) -> Summary:
     if len(problem.rows) < 2:
         raise ValueError("No bandwidth can be chosen from 1 sample. Give more rows, or give bandwidth as a number.")
     summary = Summary(problem.rows)
-    if problem.by_distances:
+    if problem.by_distances or problem.only_factors:
         return summary
     varying = varies(problem.rows)
     if not (varying.any() if problem.form == "scalar" else varying.all()):

@@ -4,11 +4,12 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from gpukde.backends.values import Queries, count_true, probe_rows
-from gpukde.bandwidth import Window, column_widths, scale_bandwidth
+from gpukde.backends.values import count_true, probe_rows
+from gpukde.bandwidth import Window, column_widths, resized
 from gpukde.kernels import GAUSSIAN
 from gpukde.names import describe_columns
 from gpukde.progress import progress
@@ -17,9 +18,11 @@ from gpukde.selection.criteria import SquaredError
 from gpukde.selection.problem import USUAL_RTOL, Loss, Problem, Selection, SelectionWarning
 from gpukde.selection.regression_plugin import regression_plugin
 from gpukde.selection.search import Search
-from gpukde.selection.share import affordable_rows, affordable_summary, shrinkage, subsample
-from gpukde.selection.space import Space, capped, parameter_count, pooled_steps, search_space
+from gpukde.selection.share import affordable_rows, affordable_summary, is_grouped, subsample
+from gpukde.selection.smoothing import with_factors
+from gpukde.selection.space import Space, capped, parameter_count, pinned, pooled_steps, search_space
 from gpukde.selection.summary import Summary, summarise
+from gpukde.selection.transfer import for_all_rows
 from gpukde.selection.untied import merge_copies, merge_shared
 
 SELECTORS = ("auto", "cv", "plugin")
@@ -46,14 +49,14 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
         steps = np.array([column.ties.step * (column.ties.levels > MOST_CATEGORIES) for column in summary.columns])
         steps = pooled_steps(problem, steps, np.min) if not problem.by_distances else 0 * steps
         if isinstance(loss, SquaredError) and name == "plugin":
-            return regression_plugin(problem, summary, loss, steps)
+            return _plugin(problem, summary, loss, steps)
         search_of = _searches(problem, summary, loss, steps, polish=True)
         search, best, share, _ = _explored(search_of, summary.sample, EXPLORED_ROWS, problem.by_distances)
         if len(share) < len(problem.rows):
             search = search_of(None)
             best = search.descend(search.best([best, *search.scan()[:1]]))
     selection = search.record(best)
-    if (on_step := search.space.on_floor(best) & (search.space.floors == steps)).any():
+    if (on_step := search.space.on_floor(best)[: len(steps)] & (search.space.floors[: len(steps)] == steps)).any():
         reason = (
             f"the criterion still falls at the rounding step of {describe_columns(on_step, problem.names)}, so that "
             "step is used. If the values are exact and not rounded, give a narrower bandwidth as a number"
@@ -63,12 +66,33 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
     return selection
 
 
+def _plugin(problem: Problem, summary: Summary, loss: SquaredError, steps: np.ndarray) -> Selection:
+    """The formula is for numeric columns. Cross-validation then chooses the factors' λ."""
+    found = (
+        Selection.by_rule(np.ones(1), "plugin")
+        if problem.only_factors
+        else regression_plugin(problem, summary, loss, steps)
+    )
+    if not problem.factors:
+        return found
+    space = with_factors(problem, pinned(problem.form, found.bandwidth))
+    search = Search("cv", partial(_scores, loss, problem), space, problem.rows.effective_size, False)
+    return replace(search.record(search.descend(search.sweep(np.zeros(space.size)))), method="plugin")
+
+
+def _scores(loss: Loss, problem: Problem, bandwidths: Sequence[np.ndarray]) -> np.ndarray:
+    windows, found = [problem.window(h) for h in bandwidths], np.full(len(bandwidths), np.inf)
+    if usable := [k for k, window in enumerate(windows) if _few_alone(problem, window)]:
+        found[usable] = loss.scores(problem.plan, [windows[k] for k in usable], problem.search_rtol())
+    return found
+
+
 def _searches(
     whole: Problem, summary: Summary, loss: Loss, steps: np.ndarray, polish: bool
 ) -> Callable[[Sample | None], Search]:
     """Return the maker of searches on some rows, or for None on all. They share one space."""
     if whole.distance_range is None:
-        space = search_space(whole, summary, steps, response=True)
+        space = with_factors(whole, search_space(whole, summary, steps, response=True))
     else:
         low, typical, high = (np.full(whole.columns, distance) for distance in whole.distance_range)
         typical, flat = typical if typical[0] > 0 else high, high * whole.kernel_width
@@ -76,14 +100,7 @@ def _searches(
 
     def search_of(rows: Sample | None) -> Search:
         problem = whole if rows is None else whole.on(rows)
-
-        def scores(bandwidths: Sequence[np.ndarray]) -> np.ndarray:
-            windows, found = [problem.window(h) for h in bandwidths], np.full(len(bandwidths), np.inf)
-            if usable := [k for k, window in enumerate(windows) if _few_alone(problem, window)]:
-                found[usable] = loss.scores(problem.plan, [windows[k] for k in usable], problem.search_rtol())
-            return found
-
-        return Search("cv", scores, space, problem.rows.effective_size, polish)
+        return Search("cv", partial(_scores, loss, problem), space, problem.rows.effective_size, polish)
 
     return search_of
 
@@ -93,9 +110,10 @@ def _few_alone(problem: Problem, window: Window) -> bool:
     if not window.profile.compact:
         return True
     plain, xp = problem.rows.share, problem.rows.xp
-    probe = plain.take(xp.asarray(probe_rows(len(plain), ALONE_PROBE))).points
-    totals = xp.exp(problem.plan.sums(Queries(probe.coordinates), window, USUAL_RTOL).log_total(xp))
-    return count_true(xp, totals <= probe.amounts(0) * (1 + 10 * USUAL_RTOL)) <= max(MOST_ALONE * len(probe), 1)
+    probe = plain.take(xp.asarray(probe_rows(len(plain), ALONE_PROBE)))
+    queries = replace(probe.as_queries(leave_out=True), exclude=None, own=False)
+    totals, own = xp.exp(problem.plan.sums(queries, window, USUAL_RTOL).log_total(xp)), probe.groups is None
+    return count_true(xp, totals <= probe.amounts(0) * own * (1 + 10 * USUAL_RTOL)) <= max(MOST_ALONE * len(probe), 1)
 
 
 def _explored(
@@ -120,31 +138,31 @@ def _explored(
 
 def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
     """Cross-validate a tempered loss, leaving a shared X out together, and take the widest of the nearly best."""
-    d, by_distances = problem.columns, problem.by_distances
+    d, by_distances, factors = problem.columns, problem.by_distances, len(problem.factors or ())
     if not by_distances and (problem.kernel, problem.p) != (GAUSSIAN, 2):
-        selection = _automatic(problem.with_gaussian(), summary, loss).scaled(problem.kernel_width)
-        while not _few_alone(problem, problem.window(selection.bandwidth)):
-            selection = replace(selection, bandwidth=scale_bandwidth(selection.bandwidth, 1.2))
+        selection = _automatic(problem.with_gaussian(), summary, loss)
+        selection = selection.scaled(problem.along_columns(problem.kernel_width, selection.bandwidth))
+        while not _few_alone(problem, problem.window(h := selection.bandwidth)):
+            selection = replace(selection, bandwidth=resized(h, column_widths(h) * problem.along_columns(1.2, h)))
         return replace(selection, bandwidth=capped(problem, selection.bandwidth))
     loss, rows = loss.tempered(summary.sample)
     search_of, widths = (
         _searches(problem, summary, loss, np.zeros(d), False),
         None if by_distances else summary.line_widths,
     )
-    size = affordable_rows(problem, (20 + 25 * parameter_count(problem.form, d)) * loss.cost(d))
+    size = affordable_rows(problem, (20 + 25 * (parameter_count(problem.form, d) + factors)) * loss.cost(d))
     search, point, share, each = _explored(lambda some: search_of(merge_shared(some, widths)), rows, size, by_distances)
     allowed, step = search.score(point) + max(search.score(point), loss.surprise) / search.rows, 0.1
+    for axis in search.space.factor_axes:
+        pooled = search.space.widened(point, np.where(np.arange(search.space.axes) == axis, np.inf, 0))
+        point = pooled if search.score(pooled) <= allowed else point
     while step >= 0.1 and (point < search.space.high)[: search.space.axes].any():
         wider = search.space.widened(point, step)
         point, step = (wider, 2 * step) if search.score(wider) <= allowed else (point, step / 4)
     selection = search.record(point)
     if len(share) == len(problem.rows):
         return selection
-    # The variance grows with the columns that are not smoothed away, and only those narrow.
-    active = column_widths(selection.bandwidth) < search.space.flat_widths
-    whole = problem.rows.effective_size if each is None else share.effective_size * each
-    factor = shrinkage(share.effective_size, whole, problem.dimension if problem.form == "scalar" else active.sum())
-    return replace(selection.scaled(np.where(active, factor, 1.0), search.space.floors), subsample=len(share))
+    return for_all_rows(problem, selection, search.space, share, rows, partial(_scores, loss), each)
 
 
 def _slabs(rows: Sample, shared: int) -> Iterator[tuple[int, Sample, float, np.ndarray]]:
@@ -161,5 +179,6 @@ def _slabs(rows: Sample, shared: int) -> Iterator[tuple[int, Sample, float, np.n
             low, high = float(ordered[(n - count) // 2]), float(ordered[(n + count) // 2])
             widths = (high - low) / count * 2.0 ** np.arange(-1, math.log2(4 * thinning))
             thinning = max(min(count / size, thinning / 2), 1)
-            if high > low:
-                yield k, subsample(rows.take(xp.flatnonzero((x >= low) & (x <= high))), size), thinning, widths
+            slab = rows.take(xp.flatnonzero((x >= low) & (x <= high))) if high > low else None
+            if slab and (slab.groups is None or is_grouped(slab)):
+                yield k, subsample(slab, size), thinning, widths

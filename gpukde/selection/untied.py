@@ -19,7 +19,11 @@ def merge_copies(sample: Sample, continuous: bool) -> Sample:
 
     That is for copies. Labels and counts also agree by chance, which shows as rows that share X and differ in y.
     """
-    xp, x, y = sample.xp, _columns(sample), [] if sample.points.values is None else list(sample.points.values)
+    xp, x, y = (
+        sample.xp,
+        _columns(sample) + _labels(sample),
+        [] if sample.points.values is None else list(sample.points.values),
+    )
     distinct = count_distinct(xp, x + y)
     if not 2 < distinct < len(sample):
         return sample
@@ -33,7 +37,7 @@ def merge_unexplained(summary: Summary, jittered: bool = False) -> Sample:
     sample = summary.sample
     if (unexplained := geometric_mean(summary.repeats())) < 1.2:
         return sample
-    keys = repeat_keys(sample.xp, _columns(sample), summary.line_widths if jittered else None)
+    keys = _keys(sample, summary.line_widths if jittered else None)
     tied = float((sample.xp.unique(keys, return_counts=True)[1] ** 2).sum()) / len(sample)
     return _merged(sample, keys, math.sqrt(len(sample))) if 2 * unexplained > tied else sample
 
@@ -41,7 +45,9 @@ def merge_unexplained(summary: Summary, jittered: bool = False) -> Sample:
 def merge_shared(sample: Sample, widths: np.ndarray | None) -> Sample:
     """Return the rows with those that share an X merged, unless X has so few values that each is a level."""
     keys, levels = repeat_keys(sample.xp, _columns(sample), widths), most_levels(len(sample))
-    return _merged(sample, keys, 3 * len(sample) / levels) if len(sample.xp.unique(keys)) > levels else sample
+    if len(sample.xp.unique(keys)) <= levels:
+        return sample
+    return _merged(sample, _keys(sample, widths) if _labels(sample) else keys, 3 * len(sample) / levels)
 
 
 def without_ties(summary: Summary) -> Sample:
@@ -74,6 +80,19 @@ def _columns(sample: Sample) -> list[Array]:
     return [sample.points.coordinates[:, k] for k in range(len(sample.points.low))]
 
 
+def _labels(sample: Sample) -> list[Array]:
+    """Return the keys and groups as columns. Rows that differ in one are never the same row."""
+    labels = [*([] if sample.keys is None else sample.keys.T), *([] if sample.groups is None else [sample.groups])]
+    return [label.astype(np.float64) for label in labels]
+
+
+def _keys(sample: Sample, widths: np.ndarray | None) -> Array:
+    labels = _labels(sample)
+    return repeat_keys(
+        sample.xp, _columns(sample) + labels, None if widths is None else np.r_[widths, [1.0] * len(labels)]
+    )
+
+
 def _merged(sample: Sample, keys: Array, most: float) -> Sample:
     """Return each set of up to so many rows with one key as one row, with their mean and their weight."""
     xp, points, n = sample.xp, sample.points, len(sample)
@@ -93,4 +112,6 @@ def _merged(sample: Sample, keys: Array, most: float) -> Sample:
         xp.stack([means(x) for x in _columns(sample)], axis=1),
         None if float(weights.min()) == float(weights.max()) else weights / weights.max(),
         None if points.values is None else xp.stack([means(y) for y in points.values]),
+        keys=None if sample.keys is None else sample.keys[rows],
+        groups=None if sample.groups is None else sample.groups[rows],
     )

@@ -1,24 +1,29 @@
 """A density's mean over each cell of a grid, for grids too coarse for its values at the nodes to stand for it."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gpukde.backends.values import Fields
 from gpukde.bandwidth import Window, whitening
+from gpukde.factors import flat_index
 from gpukde.geometry.domain import Domain
 from gpukde.kernels import Tabulated
 from gpukde.rows import Sample
 from gpukde.statistics.distribution import TIGHTEST_TOLERANCE, Distribution
-from gpukde.sums import Array, Plan
+from gpukde.sums import Array, Nodes, Plan
 from gpukde.sums.cumulative.cells import normal_cell_masses
 from gpukde.sums.cumulative.line import line_cumulative
 
 # Up to these steps, in bandwidths, nodes add up to the mass: within 1e-3 for a Gaussian, and a percent or so otherwise.
 NORMAL_STEP, OTHER_STEP = 1.5, 0.35
 MOST_SUBNODES = 2**22
+LOG_FLOOR = math.log(1e-300)
 LOG2_OFFSETS, DRAWS = 12, 2**22
 
 
@@ -29,27 +34,34 @@ def steps_per_cell(window: Window, axes: Sequence[np.ndarray]) -> np.ndarray:
     return np.ceil(steps / widths / (NORMAL_STEP if window.is_normal else OTHER_STEP))
 
 
-def cell_means(
-    plan: Plan,
-    window: Window,
-    axes: Sequence[np.ndarray],
-    rtol: float,
-    at_nodes: Callable[[list[np.ndarray]], Array],
-) -> Array:
-    """Return the means over the cells, which meet midway between the nodes. ``at_nodes`` gives the density on axes."""
-    xp, edges = plan.xp, [_edges(axis) for axis in axes]
-    masses = plan.rows.reduce(_added, _part_masses, window, plan.geometry.domain, edges, rtol)
-    means = masses[0] / plan.rows.total_weight
-    volumes = functools.reduce(lambda volume, edge: volume[..., None] * xp.asarray(np.diff(edge)), edges, xp.ones(()))
+def cell_means(plan: Plan, window: Window, nodes: Nodes, widths: Sequence[np.ndarray], rtol: float) -> Array:
+    """Return the means over the cells, which meet midway between the nodes. ``widths`` are theirs in users' units."""
+    xp, axes, edges = plan.xp, nodes.axes, [cell_edges(axis) for axis in nodes.axes]
+    [masses] = plan.rows.reduce(_added, _part_masses, window, plan.geometry.domain, edges, rtol).values()
+    for affinity in window.affinities:
+        masses = affinity.mixed(xp, masses)
+    masses = masses.reshape(*map(len, axes), -1)
+    if window.mixing:
+        wanted = flat_index(list(nodes.keys.T), [affinity.size for affinity in window.affinities])  # type: ignore[union-attr]
+        masses = masses.take(xp.asarray(wanted), axis=-1) / math.exp(window.mixing.log_total)
+    masses = xp.moveaxis(masses, -1, 0) / plan.rows.total_weight
     parts = steps_per_cell(window, axes)
-    if not _is_exact(window) and volumes.size * parts.prod() <= MOST_SUBNODES:
+    if not _is_exact(window) and len(nodes) * parts.prod() <= MOST_SUBNODES:
         # Draws have the right total, and sums at finer nodes the smoother shape.
         counts = parts.astype(int).tolist()
-        finer = at_nodes([_centres(edge, count) for edge, count in zip(edges, counts, strict=True)])
-        finer = finer.reshape([n for axis, count in zip(axes, counts, strict=True) for n in (len(axis), count)])
-        shape = finer.sum(axis=tuple(range(1, finer.ndim, 2))) * volumes
-        means = shape * (means.sum() / xp.maximum(shape.sum(), 1e-300))
-    return means / volumes
+        finer = Nodes(
+            xp, [_centres(edge, count) for edge, count in zip(edges, counts, strict=True)], LOG_FLOOR, nodes.keys
+        )
+        sums = plan.sums(finer, window, rtol)
+        shape = plan.backend.unscaled(sums.total, sums.log_scale, 0.0)
+        shape = shape.reshape([-1, *(n for axis, count in zip(axes, counts, strict=True) for n in (len(axis), count))])
+        shape = shape.sum(axis=tuple(range(2, shape.ndim, 2))) * _volumes(xp, list(map(np.diff, edges)))
+        masses = shape * (masses.sum() / xp.maximum(shape.sum(), 1e-300))
+    return masses / _volumes(xp, widths)
+
+
+def _volumes(xp: Any, widths: Sequence[np.ndarray]) -> Array:
+    return functools.reduce(lambda volume, along: volume[..., None] * xp.asarray(along), widths, xp.ones(()))
 
 
 def cell_centres(axis: np.ndarray) -> np.ndarray:
@@ -61,7 +73,7 @@ def _centres(edges: np.ndarray, count: int) -> np.ndarray:
     return (edges[:-1, None] + np.diff(edges)[:, None] * ((np.arange(count) + 0.5) / count)).ravel()
 
 
-def _edges(axis: np.ndarray) -> np.ndarray:
+def cell_edges(axis: np.ndarray) -> np.ndarray:
     middles = axis[:-1] / 2 + axis[1:] / 2
     return np.concatenate([2 * axis[:1] - middles[:1], middles, 2 * axis[-1:] - middles[-1:]])
 
@@ -75,13 +87,25 @@ def _added(first: Fields, second: Fields) -> Fields:
 
 
 def _part_masses(rows: Sample, window: Window, domain: Domain | None, edges: list[np.ndarray], rtol: float) -> Fields:
-    shape = [len(edge) - 1 for edge in edges]
-    return Fields({0: _masses(window, domain, edges, rtol, rows) if len(rows) else rows.xp.zeros(shape)})
+    """Return the masses of the rows of each combination of keys, which make the first axes."""
+    xp, sizes, plain = rows.xp, [affinity.size for affinity in window.affinities], replace(window, mixing=None)
+    masses = xp.zeros((math.prod(sizes), *(len(edge) - 1 for edge in edges)))
+    if len(rows) and not sizes:
+        masses[0] = _masses(plain, domain, edges, rtol, rows)
+    elif len(rows):
+        cells = flat_index(list(rows.keys.T), sizes)  # type: ignore[union-attr]
+        order, ends = xp.argsort(cells), [0, *xp.cumsum(xp.bincount(cells)).tolist()]
+        for cell, (start, stop) in enumerate(itertools.pairwise(ends)):
+            if stop > start:
+                masses[cell] = _masses(plain, domain, edges, rtol, rows.take(order[start:stop]), len(rows))
+    return Fields({0: masses.reshape(*sizes, *masses.shape[1:])})
 
 
-def _masses(window: Window, domain: Domain | None, edges: list[np.ndarray], rtol: float, rows: Sample) -> Array:
-    """Return the weight that these rows put in each cell."""
-    xp, tolerance = rows.xp, max(rtol / 1000, TIGHTEST_TOLERANCE)
+def _masses(
+    window: Window, domain: Domain | None, edges: list[np.ndarray], rtol: float, rows: Sample, among: int = 0
+) -> Array:
+    """Return the weight that these rows put in each cell. Rows ``among`` more get their share of the draws."""
+    xp, draws, tolerance = rows.xp, DRAWS * len(rows) // (among or len(rows)), max(rtol / 1000, TIGHTEST_TOLERANCE)
     if domain is not None:
         edges = list(edges)
         for k in domain.columns:
@@ -97,6 +121,7 @@ def _masses(window: Window, domain: Domain | None, edges: list[np.ndarray], rtol
         return _drawn_masses(
             Distribution(rows, window, domain.only(periodic=False) if domain and window.bandwidth.ndim == 2 else None),
             edges,
+            draws,
         )
     if len(edges) > 1:
         return normal_cell_masses(rows, edges, window.bandwidth, tolerance)
@@ -106,12 +131,12 @@ def _masses(window: Window, domain: Domain | None, edges: list[np.ndarray], rtol
     return xp.maximum(below[1:] - below[:-1], 0)
 
 
-def _drawn_masses(distribution: Distribution, edges: list[np.ndarray]) -> Array:
+def _drawn_masses(distribution: Distribution, edges: list[np.ndarray], count: int) -> Array:
     """Move every row by evenly spread offsets from the kernel, and count where it lands."""
     from scipy.stats.qmc import Sobol
 
     rows, shape = distribution.sample, [len(edge) - 1 for edge in edges]
-    xp, n, each = rows.xp, len(rows), min(-(-DRAWS // len(rows)), 2**LOG2_OFFSETS)
+    xp, n, each = rows.xp, len(rows), min(-(-count // len(rows)), 2**LOG2_OFFSETS)
     offsets = distribution.offsets(Sobol(len(edges) + 1, seed=0).random_base2(LOG2_OFFSETS) + 2.0**-31)
     masses = xp.zeros(math.prod(shape))
     for start in range(0, n * each, DRAWS // 4):

@@ -44,17 +44,17 @@ def choose_count(plan: Plan, score: CountScores, *, every: int, budget: int, con
         raise ValueError("Cross-validation needs at least 2 rows of positive weight, got 1 sample.")
     if (merged := merge_copies(plan.sample, continuous)) is not plan.sample:
         plan = plan.over(merged)
-    n = len(plan)
-    least, most = 1, n - 1 if n <= 4 * FIRST_REACH else FIRST_REACH
+    n, others = len(plan), plan.others
+    least, most = 1, others if others < 4 * FIRST_REACH else FIRST_REACH
     while True:
         count = max(FEWEST_SCORED, budget // most)
         rows = None if n <= count else plan.xp.asarray(np.unique(probe_rows(n, count)))
         ks = np.arange(1, most + 1) if most <= every else _ladder(least, most, RUNGS)
         scores = score(replace(plan, scored=rows), ks)
         # Ties among the distances make the scores level, and a level stretch is no minimum.
-        if most == n - 1 or scores.min() == 0 or scores[2 * ks > most].min() > scores.min() * (1 + 1e-9):
+        if most == others or scores.min() == 0 or scores[2 * ks > most].min() > scores.min() * (1 + 1e-9):
             break
-        least, most = most // 4, min(4 * most, n - 1)
+        least, most = most // 4, min(4 * most, others)
     best = int(scores.argmin())
     if len(finer := np.setdiff1d(_ladder(ks[max(best - 1, 0)], ks[min(best + 1, len(ks) - 1)], RUNGS // 2), ks)):
         order = np.argsort(ks := np.concatenate([ks, finer]))

@@ -14,7 +14,7 @@ from gpukde.geometry.images import Mirrors
 from gpukde.geometry.refusals import refuse
 from gpukde.kernels import Power, Tabulated
 from gpukde.rows import Sample
-from gpukde.sums import Array
+from gpukde.sums import Array, Queries
 from gpukde.sums.cumulative.lattice import normal_cumulative
 from gpukde.sums.cumulative.line import gaussian_reach, line_cumulative
 from gpukde.sums.cumulative.pairs import block_numbers
@@ -73,6 +73,8 @@ class Distribution(NamedTuple):
         xp = self.sample.xp
         drawn, coordinates = xp.asarray(offsets), self.sample.points.coordinates
         matrix = xp.asarray(np.linalg.inv(whitening(self.window.bandwidth)))
+        if self.window.mixing and self.window.mixing.factors.alone:
+            return 0 * drawn
         step = max(1, block_numbers(self.sample) // len(matrix))
         for start in range(0, len(rows), step):
             some = slice(start, start + step)
@@ -82,26 +84,29 @@ class Distribution(NamedTuple):
             drawn[:, k] = self.domain.fold(xp, drawn[:, k], k)
         return drawn
 
-    def random(self, count: int, rng: np.random.Generator) -> Array:
+    def random(self, count: int, rng: np.random.Generator) -> Queries:
         """Return independent draws. The random numbers are made on the host, so a seed means the same everywhere."""
         d, p, profile = len(self.window.bandwidth), self.window.p, self.window.profile
         rows = self._rows(rng.random(count), None)
+        keys = self._keys(rows, rng.random((count, self._factors)))
         if self.window.is_normal:
-            return self.draws(rows, rng.standard_normal((count, d)))
+            return Queries(self.draws(rows, rng.standard_normal((count, d))), keys=keys)
         sizes = 1.0 if p == math.inf else rng.gamma(1 + 1 / p, size=(count, d)) ** (1 / p)
         if isinstance(profile, Power):
             radii = rng.beta(d / profile.inner, profile.outer + 1, count) ** (1 / profile.inner)
         else:
             radii = np.sqrt(rng.chisquare(d, count))
-        return self.draws(rows, _at_radii(sizes * rng.uniform(-1, 1, (count, d)), radii, p))
+        return Queries(self.draws(rows, _at_radii(sizes * rng.uniform(-1, 1, (count, d)), radii, p)), keys=keys)
 
-    def even(self, log2_count: int) -> Array:
+    def even(self, log2_count: int) -> Queries:
         """Return draws from a Sobol sequence, whose averages settle far sooner than those of independent ones."""
         from scipy.stats.qmc import Sobol
 
-        shares = Sobol(len(self.window.bandwidth) + 2, seed=0).random_base2(log2_count) + 2.0**-31
+        shares = (
+            Sobol((d := len(self.window.bandwidth)) + 2 + self._factors, seed=0).random_base2(log2_count) + 2.0**-31
+        )
         rows = self._rows(shares[:, 0], self.sample.xp.argsort(self.sample.points.coordinates[:, 0]))
-        return self.draws(rows, self.offsets(shares[:, 1:]))
+        return Queries(self.draws(rows, self.offsets(shares[:, 1 : d + 2])), keys=self._keys(rows, shares[:, d + 2 :]))
 
     def offsets(self, shares: np.ndarray) -> np.ndarray:
         """Return the kernel's (m, d) offsets, in bandwidths, for (m, d + 1) evenly spread numbers between 0 and 1."""
@@ -116,6 +121,15 @@ class Distribution(NamedTuple):
         else:
             radii = np.sqrt(2 * gammaincinv(d / 2, shares[:, 0]))
         return _at_radii(directions, radii, p)
+
+    @property
+    def _factors(self) -> int:
+        return len(self.window.mixing.factors) if self.window.mixing else 0
+
+    def _keys(self, rows: Array, shares: np.ndarray) -> Array | None:
+        if not (mixing := self.window.mixing):
+            return None
+        return self.sample.xp.asarray(mixing.drawn(self.sample.backend.to_host(self.sample.keys[rows]), shares))  # type: ignore[index]
 
     def _rows(self, shares: np.ndarray, order: Array | None) -> Array:
         """Return the row at each share of the total weight, counting the rows in this order."""

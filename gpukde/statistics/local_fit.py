@@ -7,7 +7,6 @@ A plane is followed only so far: ``t = min(1, √(REACH² + S) / D)``, where S i
 ``D² = mᵀ (C + RIDGE)⁻¹ m``. An unweighted row of the window itself has ``D² < S``, so there t is one.
 """
 
-import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,10 +17,10 @@ import numpy as np
 
 from gpukde.backends.values import value_terms
 from gpukde.bandwidth import Window, whitening
-from gpukde.kernels import Tabulated
 from gpukde.rows import Sample
 from gpukde.selection.criteria import SquaredError
-from gpukde.sums import TOTAL, Array, Plan, Queries, Request, Sums, Targets, Term
+from gpukde.statistics.deviations import Form, Scatter
+from gpukde.sums import Array, Plan, Queries, Request, Sums, Targets, Term
 
 RIDGE = 1e-10
 REACH = 3.0
@@ -35,9 +34,6 @@ DOUBLE_RTOL = 1e-12
 # What is skipped must be small beside the ridge.
 CENTRED_RTOL = 1e-16
 CROWDED_ROWS = 50
-
-Squares = Sequence[tuple[float, Plan]]
-"""Rows with squared weights. Those span more than float64 does, so they come in parts, each with its unit's log."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,26 +58,16 @@ class LocalFit(ABC):
         """Return the (C, m) estimates. ``sums`` holds `terms` at the targets, if they are known."""
 
     @abstractmethod
-    def with_errors(self, targets: Targets, noise: Sequence[Squares]) -> Array:
-        """Return the C estimates, then for each noise ``(Σ ℓ_i² s_i²)^½``. ``noise[c]`` has weights ``w_i² s_i²``."""
+    def with_errors(self, targets: Targets, noise: Sequence[Scatter]) -> Array:
+        """Return the C estimates, and then their deviation under each noise."""
 
     @abstractmethod
     def slopes(self, targets: Targets, sums: Sums | None = None) -> Array:
         """Return the (C, d, m) slopes along the window's own axes, per bandwidth."""
 
-    def _noise_sums(self, targets: Targets, noise: Squares, rtol: float, terms: Sequence[Term]) -> Sums:
-        assert not isinstance(self.window.profile, Tabulated)
-        window, parts = self.window.with_part(self.window.profile.squared()), []
-        for log_unit, rows in noise:
-            sums = rows.sums(targets, window, rtol, terms)
-            parts.append(Sums(sums.log_scale + log_unit, sums.scaled))
-        return functools.reduce(Sums.plus, parts)
-
-    def _plain_error(self, sums: Sums, squares: Sums) -> Array:
-        xp = self.plan.xp
-        # It is at most the largest noise, however the logarithms were rounded far from the data.
-        with np.errstate(invalid="ignore"):
-            return xp.exp(xp.minimum(0.5 * squares.log_total(xp) - sums.log_total(xp), 0.0))
+    @abstractmethod
+    def slopes_with_errors(self, targets: Targets, noise: Sequence[Scatter], axes: np.ndarray) -> Array:
+        """Return (2, C, d, m): the slopes along the rows of ``axes``, and their deviations under their own noise."""
 
 
 class LocalMean(LocalFit):
@@ -100,9 +86,9 @@ class LocalMean(LocalFit):
     def estimates(self, targets: Targets, sums: Sums | None = None) -> Array:
         return (sums or self.plan.sums(targets, self.window, self.rtol, self.terms)).means()
 
-    def with_errors(self, targets: Targets, noise: Sequence[Squares]) -> Array:
+    def with_errors(self, targets: Targets, noise: Sequence[Scatter]) -> Array:
         sums = self.plan.sums(targets, self.window, self.rtol, self.terms)
-        errors = [self._plain_error(sums, self._noise_sums(targets, part, self.rtol, TOTAL)) for part in noise]
+        errors = [part.deviations(self.window, targets, self.rtol, sums, [{Term(): 1.0}]).errors[0] for part in noise]
         return self.plan.xp.stack([*sums.means(), *errors])
 
     def slopes(self, targets: Targets, sums: Sums | None = None) -> Array:
@@ -111,12 +97,32 @@ class LocalMean(LocalFit):
         changes = means[count:].reshape(count + 1, d, means.shape[1])
         return changes[1:] - means[:count, None] * changes[0]
 
+    def slopes_with_errors(self, targets: Targets, noise: Sequence[Scatter], axes: np.ndarray) -> Array:
+        xp, d, rtol = self.plan.xp, len(axes), self.rtol
+        sums = self.plan.sums(targets, self.window, rtol, terms := self.request(slopes=True).terms)
+        changes, turn = sums.means()[self.columns : self.columns + d], xp.asarray(axes)
+        kinds, centres = terms[self.columns + 1 : self.columns + 1 + d], turn @ changes
+        forms: list[Form] = [
+            {Term(): -centre, **{kind: float(c) for kind, c in zip(kinds, row, strict=True) if c}}
+            for centre, row in zip(centres, axes, strict=True)
+        ]
+        found = [part.deviations(self.window, targets, rtol, sums, forms) for part in noise]
+        results = xp.stack([turn @ self.slopes(targets, sums), xp.stack([xp.stack(part.errors) for part in found])])
+        # Where one row holds nearly all the weight, its slope is a small difference of large moments.
+        doubtful = xp.zeros(len(targets), dtype=bool)
+        for part in found:
+            for centre, share in zip(centres, part.shares, strict=True):
+                doubtful |= centre * centre > MOST_MAGNIFICATION * share
+        if rtol > DOUBLE_RTOL and len(index := xp.flatnonzero(doubtful)):
+            results[..., index] = replace(self, rtol=DOUBLE_RTOL).slopes_with_errors(targets.subset(index), noise, axes)
+        return results
+
 
 class _Planes:
     """The least-squares planes at m queries, from sums whose moments are taken about an origin.
 
     In bandwidths from that origin, ``query`` (d, m) is where the query lies, if not there, and ``centre`` is the
-    points' mean. ``lever`` is ``t C⁻¹ (query − centre)``.
+    points' mean. ``inverse`` is C⁻¹, and ``lever`` is ``t C⁻¹ (query − centre)``.
     """
 
     def __init__(self, fit: LocalFit, sums: Sums, query: Array | None) -> None:
@@ -133,6 +139,7 @@ class _Planes:
         _solve(xp, system)
         reach = REACH**2 + self.rows
         share = xp.sqrt(reach / xp.maximum(_dot(system[:, d], away), reach))
+        self.inverse = system[:, :d]
         self.lever, self.slopes = system[:, d] * share, system[:, d + 1 :]
         step = _dot(self.slopes, away) * share
         self.estimates = responses + step
@@ -146,6 +153,10 @@ class _Planes:
         # Where the limit acts, they carry through D too.
         self.unsteadiness = (share < 1) * arm * arm / reach / 2
         self.magnification = self.leverage * self.steepness + _greatest(xp.abs(step) / size) * self.unsteadiness
+
+    def form(self, lever: Array, height: float) -> Form:
+        """Return the statistic whose weights are the kernel's times ``height + lever · (u − centre)``."""
+        return {Term(): height - _dot(lever, self.centre), **{Term(0, (k,)): part for k, part in enumerate(lever)}}
 
 
 Statistic = Callable[[_Planes, Targets, float], tuple[Array, Array]]
@@ -175,24 +186,34 @@ class LocalPlane(LocalFit):
         slopes = self._settled(targets, statistic, sums)
         return slopes.reshape(d, self.columns, slopes.shape[1]).transpose(1, 0, 2)
 
-    def with_errors(self, targets: Targets, noise: Sequence[Squares]) -> Array:
-        xp, d = self.plan.xp, len(self.window.bandwidth)
-        assert not isinstance(self.window.profile, Tabulated)
-        width = self.window.profile.squared().width
+    def slopes_with_errors(self, targets: Targets, noise: Sequence[Scatter], axes: np.ndarray) -> Array:
+        xp, d, turn = self.plan.xp, len(axes), self.plan.xp.asarray(axes)
+
+        def statistic(planes: _Planes, targets: Targets, rtol: float) -> tuple[Array, Array]:
+            levers = (turn @ planes.inverse.reshape(d, -1)).reshape(d, d, -1)
+            forms, errors = [planes.form(lever, 0.0) for lever in levers], []
+            magnification = planes.looseness * planes.steepness / d
+            for part in noise:
+                found = part.deviations(self.window, targets, rtol, planes.sums, forms)
+                errors += found.errors
+                for lever, share in zip(levers, found.shares, strict=True):
+                    magnification = xp.maximum(magnification, _dot(lever, lever) * planes.spread**2 / share / 4)
+            slopes = turn @ planes.slopes.transpose(1, 0, 2)
+            return xp.concatenate([slopes.reshape(self.columns * d, -1), xp.stack(errors)]), magnification
+
+        return self._settled(targets, statistic, centrings=2).reshape(2, self.columns, d, len(targets))
+
+    def with_errors(self, targets: Targets, noise: Sequence[Scatter]) -> Array:
+        xp = self.plan.xp
 
         def statistic(planes: _Planes, targets: Targets, rtol: float) -> tuple[Array, Array]:
             errors, magnification = [], planes.magnification + planes.unsteadiness
-            height, lever = 1 - _dot(planes.lever, planes.centre), planes.lever * width
             for part in noise:
-                squares = self._noise_sums(targets, part, rtol, (Term(), *_moments(d)))
-                means = xp.nan_to_num(squares.means())
-                addends = [height * height, 2 * height * _dot(lever, means[:d])]
-                for moment, (j, k) in zip(means[d:], _pairs(d), strict=True):
-                    addends.append(moment * lever[j] * lever[k] * (1 if j == k else 2))
-                # A sum that rounding leaves undetermined must not be taken for small.
-                factor = xp.maximum(sum(addends), 1e-15 * sum(map(xp.abs, addends)))
-                errors.append(self._plain_error(planes.sums, squares) * xp.sqrt(factor))
-                magnification = xp.maximum(magnification, planes.leverage**2 / factor / 4)
+                [error], [share] = part.deviations(
+                    self.window, targets, rtol, planes.sums, [planes.form(planes.lever, 1.0)]
+                )
+                errors.append(error)
+                magnification = xp.maximum(magnification, planes.leverage**2 / share / 4)
             return xp.stack([*planes.estimates, *errors]), magnification
 
         # A mean is only as good as the sums that gave it, and a squared lever needs it found once more.

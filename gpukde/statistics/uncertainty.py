@@ -1,5 +1,6 @@
 """Standard errors and confidence bands of a local fit, from its leave-one-out residuals."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,10 @@ from scipy.special import ndtri
 from gpukde.bandwidth import Magnitudes, column_widths, resized, scale_bandwidth
 from gpukde.kernels import Tabulated, equivalent_width
 from gpukde.progress import progress
-from gpukde.selection.criteria import others_weight
+from gpukde.selection.criteria import others_means
 from gpukde.selection.summary import Summary
-from gpukde.statistics.local_fit import LocalFit, LocalMean, Squares
+from gpukde.statistics.deviations import Grouped, Independent, Scatter
+from gpukde.statistics.local_fit import LocalFit, LocalMean
 from gpukde.sums import Array, Plan, Queries, Targets
 
 BIAS_KEPT = 0.15
@@ -29,7 +31,6 @@ TAIL_REPLICATES = 20
 HIGHEST_SIMULTANEOUS_LEVEL = 0.999
 BATCH_NUMBERS = 2**24
 LEAST_FREEDOM = 2.0
-LOG_PART_SPAN = 600.0
 # A random byte picks one of these normal quantiles. Plain signs have tails too light for small windows.
 MULTIPLIERS = ndtri((np.arange(256) + 0.5) / 256)
 MULTIPLIERS /= MULTIPLIERS.std()
@@ -38,7 +39,7 @@ MULTIPLIERS /= MULTIPLIERS.std()
 class Noise:
     """A fit's leave-one-out residuals e, which are ``scales[c]`` times the value columns of ``residuals``.
 
-    ``squares[c]`` holds the rows with weights ``w² e²``. As weights they give each variance a relative tolerance.
+    ``independent`` takes each column's rows for independent, and ``scatter`` does so only if they have no groups.
     """
 
     def __init__(self, fit: LocalFit) -> None:
@@ -47,25 +48,45 @@ class Noise:
             raise ValueError("Standard errors need at least 2 rows of positive weight.")
         assert rows.values is not None
         residuals = rows.values - fit.estimates(plan.own_queries(leave_out=True))
-        if fit.window.profile.compact:
-            residuals = xp.where(xp.isnan(residuals), _from_the_others_mean(plan), residuals)
+        if fit.window.may_be_empty:
+            # A row whose window holds no other is predicted as cross-validation does it.
+            residuals = xp.where(
+                xp.isnan(residuals), rows.values - others_means(plan, fit.columns)(xp, rows), residuals
+            )
         self.scales = np.array([float(xp.abs(column).max()) for column in residuals])
         residuals /= xp.asarray(np.where(self.scales > 0, self.scales, 1.0))[:, None]
         self.mean_squares = rows.totals(list(residuals * residuals)) / rows.total_weight
         self.residuals = _reweighted(plan, rows.weights, residuals)
-        self.squares = [_squares(plan, xp.abs(column)) for column in residuals]
+        self.independent: list[Scatter] = [Independent(plan, xp.abs(column)) for column in residuals]
+        self.scatter = self.independent if rows.groups is None else self._grouped(rows.groups)
+
+    @functools.cached_property
+    def for_slopes(self) -> list[Scatter]:
+        """The scatter for a kernel whose squared slope is no sum that the backends have."""
+        rows = self.residuals.sample
+        return self._grouped(rows.xp.arange(len(rows))) if rows.groups is None else self.scatter
+
+    def _grouped(self, groups: Array) -> list[Scatter]:
+        return [Grouped(self.residuals, column, groups) for column in self.residuals.sample.values]  # type: ignore[union-attr]
 
 
 def noise_of(fit: LocalFit) -> Noise:
     """Return the fit's noise, which its rows keep while the window stays the same."""
-    key = fit.window.bandwidth.tobytes(), fit.window.neighbours
+    key = fit.window.bandwidth.tobytes(), fit.window.neighbours, fit.window.mixing
     return fit.plan.rows.keep("noise", lambda: (key, Noise(fit)), lambda kept: kept[0] == key)[1]
 
 
 def with_errors(fit: LocalFit, noise: Noise, targets: Targets) -> tuple[Array, Array]:
-    """Return the estimates and their standard errors ``(Σ ℓ_i² e_i²)^½``, (C, m) each."""
-    both = fit.with_errors(targets, noise.squares)
+    """Return the estimates and their standard errors, (C, m) each."""
+    both = fit.with_errors(targets, noise.scatter)
     return both[: fit.columns], both[fit.columns :] * fit.plan.xp.asarray(noise.scales)[:, None]
+
+
+def slopes_with_errors(fit: LocalFit, noise: Noise, targets: Targets, axes: np.ndarray) -> tuple[Array, Array]:
+    """Return the slopes along the rows of ``axes`` and their standard errors, (C, d, m) each."""
+    by_moments = fit.window.is_normal or not isinstance(fit, LocalMean)
+    slopes, errors = fit.slopes_with_errors(targets, noise.scatter if by_moments else noise.for_slopes, axes)
+    return slopes, errors * fit.plan.xp.asarray(noise.scales)[:, None, None]
 
 
 def confidence_band(
@@ -83,19 +104,21 @@ def confidence_band(
     local = _localised(fit)
     narrow = _scaled(local, BIAS_KEPT ** (2 / (4 + dimension)))
     estimates = fit.estimates(targets)
-    unit = _squares(fit.plan, xp.ones(len(fit.plan)))
-    found = narrow.with_errors(targets, [*noise.squares, unit])
-    centres, errors = found[: fit.columns], found[fit.columns : -1]
+    ones, groups = xp.ones(len(fit.plan)), fit.plan.sample.groups
+    units: list[Scatter] = [Independent(fit.plan, ones), *([] if groups is None else [Grouped(fit.plan, ones, groups)])]
+    found = narrow.with_errors(targets, [*units, *(noise.scatter if rng is not None else [])])
+    centres, (by_rows, *by_groups), errors = xp.split(found, [fit.columns, fit.columns + len(units)])
     normal = xp.full((fit.columns, 1), float(ndtri(0.5 + level / 2)))
     if rng is not None and len(queries):
         normal = xp.maximum(normal, _critical_values(narrow, noise, targets, errors, level, rng)[:, None])
     wide = _scaled(LocalMean(fit.plan, local.window, fit.rtol, fit.columns), POOLED_ROWS ** (1 / dimension))
-    deviations, freedom = _pooled_noise(wide, noise, unit, targets)
-    half = _student(xp, normal, freedom) * found[-1] * deviations
+    deviations, freedom, shared = _pooled_noise(wide, noise, units, targets)
+    lengths = xp.sqrt(by_rows**2 * (1 - shared) + by_groups[0] ** 2 * shared) if by_groups else by_rows
+    half = _student(xp, normal, freedom) * lengths * deviations
     # In a gap the narrow fit echoes the nearest rows, and is no surer than the fit.
     margin = half * (LEAST_FREEDOM / freedom)
     lower, upper = xp.minimum(centres - half, estimates - margin), xp.maximum(centres + half, estimates + margin)
-    if window.profile.compact:
+    if window.may_be_empty:
         # The narrow window can be empty where the fit's is not. The data then set no limit.
         unknown = xp.isnan(centres) & ~xp.isnan(estimates)
         lower, upper = xp.where(unknown, -math.inf, lower), xp.where(unknown, math.inf, upper)
@@ -105,7 +128,7 @@ def confidence_band(
 def _localised(fit: LocalFit) -> LocalFit:
     """Return the fit with no column smoothed away. Narrowing such a window would leave both its bias and its noise."""
     window = fit.window
-    if window.neighbours:
+    if window.neighbours or (window.mixing and window.mixing.factors.alone):
         return fit
     assert not isinstance(window.profile, Tabulated)
     d, widths = len(window.bandwidth), column_widths(window.bandwidth)
@@ -119,18 +142,29 @@ def _localised(fit: LocalFit) -> LocalFit:
 
 
 def _scaled(fit: LocalFit, factor: float) -> LocalFit:
-    return replace(fit, window=replace(fit.window, bandwidth=scale_bandwidth(fit.window.bandwidth, factor)))
+    """Bias goes as λ does, and as h², so the odds of each λ take the square of the factor on h."""
+    if mixing := fit.window.mixing:
+        mixing = replace(mixing, smoothing=tuple(s / (s + (1 - s) / factor**2) for s in mixing.smoothing))
+    return replace(
+        fit, window=replace(fit.window, bandwidth=scale_bandwidth(fit.window.bandwidth, factor), mixing=mixing)
+    )
 
 
-def _pooled_noise(mean: LocalFit, noise: Noise, unit: Squares, targets: Targets) -> tuple[Array, Array]:
-    """Return the (C, m) deviations ``(Σ ℓ_i² e_i² / Σ ℓ_i²)^½`` of the noise, and their degrees of freedom."""
-    xp, pooled = mean.plan.xp, mean.with_errors(targets, [*noise.squares, unit])[mean.columns :]
-    shares = pooled[-1] ** 2
-    variances = pooled[:-1] ** 2 / shares
-    freedom = xp.maximum(1 / shares, LEAST_FREEDOM)
+def _pooled_noise(mean: LocalFit, noise: Noise, units: list[Scatter], targets: Targets) -> tuple[Array, Array, Array]:
+    """Return the (C, m) deviations ``(Σ ℓ_i² e_i² / Σ ℓ_i²)^½`` of the noise, and their degrees of freedom.
+
+    With groups, those count groups, and the third result is the share of the variance that is common to a group.
+    """
+    xp, count, grouped = mean.plan.xp, mean.columns, len(units) > 1
+    pooled = mean.with_errors(targets, [*units, *noise.independent, *(noise.scatter if grouped else [])])[count:] ** 2
+    shares, by_rows, by_groups = xp.split(pooled, [len(units), len(units) + count])
+    variances, freedom, shared = by_rows / shares[0], xp.maximum(1 / shares[-1], LEAST_FREEDOM), 0.0
+    if grouped:
+        crowding = xp.maximum(shares[1] / shares[0] - 1, 1e-9)
+        shared = xp.clip((by_groups / xp.maximum(by_rows, 1e-300) - 1) / crowding, 0, 1)
     # A few residuals can be small by chance, so the overall noise then counts.
     variances += (LEAST_FREEDOM / freedom) ** 3 * xp.maximum(xp.asarray(noise.mean_squares)[:, None] - variances, 0)
-    return xp.sqrt(variances) * xp.asarray(noise.scales)[:, None], freedom
+    return xp.sqrt(variances) * xp.asarray(noise.scales)[:, None], freedom, shared
 
 
 def _student(xp: Any, normal: Array, freedom: Array) -> Array:
@@ -141,7 +175,10 @@ def _student(xp: Any, normal: Array, freedom: Array) -> Array:
 def _critical_values(
     fit: LocalFit, noise: Noise, targets: Queries, errors: Array, level: float, rng: np.random.Generator
 ) -> Array:
-    """Return each response's ``level`` quantile of ``max_x |Σ ℓ_i(x) e_i ξ_i| / error(x)`` over normal ξ."""
+    """Return each response's ``level`` quantile of ``max_x |Σ ℓ_i(x) e_i ξ_i| / error(x)`` over normal ξ.
+
+    A group's rows share one ξ.
+    """
     plan, xp, residuals = fit.plan, fit.plan.xp, noise.residuals.sample.values
     assert residuals is not None
     n, replicates = len(plan), max(LEAST_REPLICATES, math.ceil(TAIL_REPLICATES / (1 - level)))
@@ -153,8 +190,9 @@ def _critical_values(
         for start in range(0, replicates, batch):
             count = min(batch, replicates - start)
             # One call for each replicate, so that the draws do not depend on the batches.
-            octets = np.stack([rng.integers(0, 256, n, dtype=np.uint8) for _ in range(count)])
+            octets = np.stack([rng.integers(0, 256, plan.geometry.groups or n, dtype=np.uint8) for _ in range(count)])
             multipliers = xp.asarray(MULTIPLIERS / MULTIPLIERS[-1]).take(xp.asarray(octets).astype(np.int32))
+            multipliers = multipliers.take(plan.sample.groups, axis=1) if plan.geometry.groups else multipliers
             for c, column in enumerate(residuals):
                 redrawn = _reweighted(plan, plan.sample.weights, multipliers * column)
                 ratios = xp.abs(replace(rough, plan=redrawn, columns=count).estimates(targets)) / divisors[c]
@@ -163,26 +201,5 @@ def _critical_values(
     return xp.sort(peaks, axis=1)[:, min(replicates, math.ceil(level * (replicates + 1))) - 1]
 
 
-def _squares(plan: Plan, sizes: Array) -> Squares:
-    """Return the rows with weights ``(w sizes)²``. Every part keeps every row, so that distances stay as they are."""
-    xp = plan.xp
-    with np.errstate(divide="ignore"):
-        logs = 2 * (xp.log(sizes) + (0.0 if plan.sample.weights is None else xp.log(plan.sample.weights)))
-    parts = []
-    while (top := float(logs.max())) > -math.inf:
-        held = logs > top - LOG_PART_SPAN
-        parts.append((top, _reweighted(plan, xp.exp(logs - top) * held, None)))
-        logs = xp.where(held, -math.inf, logs)
-    return parts or [(-math.inf, plan)]
-
-
 def _reweighted(plan: Plan, weights: Array | None, values: Array | None) -> Plan:
     return plan.over(plan.sample.weighted(weights, values))
-
-
-def _from_the_others_mean(plan: Plan) -> Array:
-    """Return the residuals of rows whose window holds no other row, as cross-validation counts them."""
-    rows = plan.sample
-    assert rows.values is not None
-    centres = (rows.values * rows.amounts(0)).sum(axis=1, keepdims=True) / rows.total_weight
-    return (rows.values - centres) * (rows.total_weight / others_weight(plan.rows)(plan.xp, rows))

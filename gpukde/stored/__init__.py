@@ -16,6 +16,8 @@ from gpukde.curves import L2, PCA, PLS, Derivative, LinearMap
 from gpukde.fitting.model import Columns, Model
 from gpukde.geometry import Domain, Geometry
 from gpukde.geometry.distances import Called, Precomputed
+from gpukde.geometry.scale import Scale
+from gpukde.geometry.scales import Scales
 from gpukde.inputs import Library
 from gpukde.metrics import Minkowski
 from gpukde.rows import Rows, Sample
@@ -43,6 +45,8 @@ VALUES: dict[str, Any] = {
     "PLS": PLS,
     "Precomputed": Precomputed,
     "Responses": Responses,
+    "Scale": Scale,
+    "Scales": Scales,
     "Selection": Selection,
 }
 TAGS = {kind: tag for tag, kind in VALUES.items()}
@@ -88,7 +92,13 @@ def assembled(
     """``arrays`` are those of all the rows, or of a share of them if they are in ``chunks``."""
     rows: Rows = Sample.from_host(on, *arrays)
     if chunks is not None:
-        known = chunks["tables"], Conversion(chunks["heaviest"], chunks["centre"], chunks["scale"]), outline, rows
+        conversion = Conversion(chunks["heaviest"], chunks["centre"], chunks["scale"])
+        known = (
+            chunks["tables"],
+            conversion._replace(scales=geometry.scales, groups=chunks.get("groups")),
+            outline,
+            rows,
+        )
         if chunks["on_dask"]:
             from gpukde.rows.cluster import Cluster
 
@@ -102,7 +112,7 @@ def assembled(
 
 
 def _rows_state(rows: Rows) -> dict[str, Any]:
-    arrays = rows.share.on_host()[:3]
+    arrays = rows.share.replaced(numbers=None).on_host()
     if not isinstance(rows, Chunked):
         return {"arrays": arrays}
     for watch in getattr(rows, "watches", ()):
@@ -113,6 +123,7 @@ def _rows_state(rows: Rows) -> dict[str, Any]:
         "heaviest": heaviest,
         "centre": centre,
         "scale": scale,
+        "groups": rows.conversion.groups,
         "on_dask": rows.is_lazy,
     }
     return {"arrays": arrays, "chunks": chunks, "outline": rows.outline}
@@ -126,7 +137,10 @@ def _packed(value: Any) -> Packed:
     if isinstance(value, Model):
         return "Model", model_state(value)
     if tag := TAGS.get(type(value)):
-        return tag, _packed_fields(value._asdict() if hasattr(value, "_asdict") else vars(value))
+        names = value._fields if hasattr(value, "_fields") else [field.name for field in dataclasses.fields(value)]
+        return tag, _packed_fields({name: getattr(value, name) for name in names})
+    if type(value) in (tuple, list) and any(type(item) in TAGS for item in value):
+        return "Several", type(value)(map(_packed, value))
     return None, value
 
 
@@ -134,4 +148,6 @@ def _unpacked(packed: Packed) -> Any:
     tag, content = packed
     if tag is None or tag == "Model":
         return content if tag is None else model_of(content)
+    if tag == "Several":
+        return type(content)(map(_unpacked, content))
     return VALUES[tag](**{name: _unpacked(value) for name, value in content.items()})

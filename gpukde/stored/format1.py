@@ -70,8 +70,10 @@ def migrated(owner: str, state: dict[str, Any], assemble: Any) -> dict[str, Any]
     """Return the attributes of an estimator with this stored state. ``assemble`` is `gpukde.stored.assembled`."""
     old = {name: state.pop(name) for name in PRIVATE if name in state}
     if "bandwidth_form" in state:
-        # Classes and quantiles took no periods.
-        state.setdefault("periods", None)
+        # Classes and quantiles took no periods, and none took scales.
+        state = {"periods": None, "scales": None, **state}
+    if "n_neighbors" in state:
+        state = {"scales": None, **state}
     if (rows := old.get("_sample")) is None:
         return state
     rows, labels = dict(rows), state.get("feature_names_in_")

@@ -43,6 +43,28 @@ def pair_total(plan: Plan, window: Window, rtol: float) -> float:
     return total
 
 
+def others_total(plan: Plan, column: int = 0) -> Callable[[Any, Sample], Array | float]:
+    """Return the function from some rows to the total of a column's `amounts` over the rows that they do not leave out.
+
+    It does not cancel where one row or group holds nearly all the weight.
+    """
+    every = plan.rows
+    if count := plan.geometry.groups:
+        totals = every.reduce(operator.add, _group_totals, column, count)
+        rests = np.cumsum(np.r_[0, totals[:-1]]) + np.cumsum(np.r_[0, totals[:0:-1]])[::-1]
+        return lambda xp, rows: xp.asarray(rests)[rows.groups]
+    weight = every.total_weight
+
+    def total_of(counts: Callable[[Sample], Any]) -> float:
+        return weight * every.means(lambda xp, rows: [counts(rows) * (rows.values[column - 1] if column else 1.0)])[0]
+
+    total = total_of(lambda rows: 1.0) if column else weight
+    if every.effective_size >= 1.01:
+        return lambda xp, rows: total - rows.amounts(column)
+    rest = total_of(lambda rows: rows.amounts(0) <= 0.999 * weight)
+    return lambda xp, rows: xp.where(rows.amounts(0) > 0.999 * weight, rest, total - rows.amounts(column))
+
+
 def self_pair_total(plan: Plan, window: Window, rtol: float) -> float:
     """Return the part of `pair_total` that pairs each row with itself or with one of its own images."""
     total = plan.rows.total_weight**2 / plan.rows.effective_size
@@ -66,12 +88,7 @@ def _means(
     means = {}
     with progress(len(windows)) as advance:
         if plan.rows.resident:
-            rows = plan.sample if plan.scored is None else plan.sample.take(plan.scored)
-            rows = (
-                rows
-                if plan.scored is None
-                else Sample(plan.backend, rows.coordinates, rows.weights, rows.values, plan.scored)
-            )
+            rows = plan.sample if plan.scored is None else plan.sample.take(plan.scored).replaced(numbers=plan.scored)
             for index, sums in plan.scan(plan.own_queries(leave_out), windows, rtol, terms):
                 means[index] = _scored(plan.backend, sums, rows, windows[index], score) / rows.total_weight
                 advance()
@@ -100,7 +117,7 @@ def _by_lattice(
     plan: Plan, rows: Rows, request: Request, score: Score | None, leave_out: bool
 ) -> tuple[Any, ...] | None:
     """Return a lattice, its fields, the total scores of the rows that it settles, and the others with their sums."""
-    if not (found := plan.lattice.like_rows(request, len(plan))):
+    if not (found := plan.lattice.like_rows(request, len(plan), groups=plan.geometry.groups * leave_out)):
         return None
     totals, parts = rows.reduce(
         partial(_merged, plan.lattice.most_rows), _easy_scores, *found, leave_out, score, request.window
@@ -112,7 +129,9 @@ def _by_lattice(
 
 
 def _at_part(part: Sample, lattice: Lattice, blurred: Blurred, leave_out: bool) -> Sums:
-    return lattice.at_points(part.backend, blurred, Queries(part.coordinates, own=True), part if leave_out else None)
+    return lattice.at_points(
+        part.backend, blurred, replace(part.as_queries(leave_out), own=True), part if leave_out else None
+    )
 
 
 def _easy_scores(
@@ -141,6 +160,12 @@ def _mended(part: Sample, lattice: Lattice, blurred: Blurred, hard: Sample, exac
 
 def _scored(backend: Backend, sums: Sums, rows: Sample, window: Window, score: Score) -> Any:
     return rows.totals(score(backend.xp, sums, rows, window)) if len(rows) else 0.0
+
+
+def _group_totals(part: Sample, column: int, count: int) -> np.ndarray:
+    if not len(part):
+        return np.zeros(count)
+    return part.backend.to_host(part.xp.bincount(part.groups, part.xp.ones(len(part)) * part.amounts(column), count))
 
 
 def _own_images(part: Sample, domain: Any, request: Request) -> float:

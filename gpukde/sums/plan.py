@@ -96,7 +96,14 @@ class Plan:
 
     @property
     def searcher(self) -> Searcher:
-        return Searcher(self.sample, self.geometry)
+        return Searcher(self.sample, self.geometry, self.others)
+
+    @property
+    def others(self) -> int:
+        """The fewest rows that remain when one is left out, with its group."""
+        if not self.geometry.groups:
+            return len(self) - 1
+        return len(self) - int(self.xp.bincount(self.sample.groups).max())
 
     def own_queries(self, leave_out: bool) -> Queries:
         """Return the `scored` rows as queries, each leaving itself out if asked."""
@@ -183,7 +190,7 @@ class Plan:
         xp, domain, axes = self.xp, self.geometry.domain, list(nodes.axes)
         for k in domain.columns if domain else ():
             axes[k] = domain.fold(np, axes[k], k)  # type: ignore[union-attr]
-        inside = Nodes(xp, axes, nodes.log_floor)
+        inside = Nodes(xp, axes, nodes.log_floor, nodes.keys)
         if not (sums := self.lattice.on_grid(inside, request)):
             sums = Sums(xp.empty(len(nodes)), xp.empty((len(request.terms), len(nodes))))
             for index, queries in nodes.batches():

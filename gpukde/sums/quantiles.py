@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpukde.backends.protocol import Costs
-from gpukde.backends.values import TOTAL, Array, Queries, Request, Sums, Term
+from gpukde.backends.values import TOTAL, Array, Queries, Request, Sums, Term, comparisons, log_affinities
 from gpukde.bandwidth import Window, whitening
 from gpukde.geometry.distant import MOST_IMAGES
 from gpukde.geometry.images import Images, mirrors_for, squared_reach
@@ -108,6 +108,8 @@ def _walk_with_images(
             else (rows < span[1, some, None]) & (rows != block.exclude[:, None])
         )
         rows, weights = xp.minimum(rows, len(sample) - 1), xp.zeros(rows.shape)
+        compared = comparisons(sample, block, window)
+        multiples = xp.exp(log_affinities(xp, compared, rows, xp.arange(len(block))[:, None])) if compared else 1.0
         for images in (
             Images(xp.arange(len(block)), block.coordinates, None, None),
             *mirrors.of(xp, block.coordinates, reach[some]),
@@ -117,7 +119,7 @@ def _walk_with_images(
             given = None if sample.weights is None else sample.weights[rows[images.rows]]
             r, log_scale = xp.linalg.norm(u, window.p, axis=2), target.log_scale[some][images.rows]
             xp.add.at(weights, images.rows, dense.profile_weights(xp, window, r, given, log_scale)[1])
-        places = _first_reaching(xp, weights * counted, target.total[some])
+        places = _first_reaching(xp, weights * counted * multiples, target.total[some])
         found[some] = xp.where(places < 0, -1, span[0, some] + places)
     return found
 

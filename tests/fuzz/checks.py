@@ -3,7 +3,8 @@
 import math
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.linalg import block_diag
+from scipy.special import ndtr, xlogy
 
 from gpukde import (
     KernelClassifier,
@@ -226,6 +227,40 @@ def scores(case, backend):
     within(model.cv_scores([case.h]), expected, case.rtol * expected + known - expected)
 
 
+def factors_and_groups(case, backend):
+    case.confine(["periods"])
+    rng, (n, d), y = case.rng, case.X.shape, case.response()
+    sizes = [min(size, n) for size in case.choose("levels", [(), (2,), (5, 4), (3, 60), (600,), (2, 3, 4, 5, 6)])]
+    kinds, smoothing = (
+        rng.choice(["nominal", "ordinal"], len(sizes)).tolist(),
+        rng.choice([0, 1e-9, 0.01, 0.3, 1], len(sizes)),
+    )
+    ranks, count = np.argsort(np.argsort(case.X[:, 0])), case.choose("groups", [n, n // 8 + 2, 40, 2])
+    # Levels and groups are mixed among the rows, or lie side by side.
+    *levels, groups = (
+        rng.permutation(n) % size if rng.random() < 0.6 else ranks * size // n for size in (*sizes, count)
+    )
+    groups[-2:] = 0, 1
+    h = np.r_[case.h, smoothing] if case.h.ndim == 1 else block_diag(case.h, np.diag(smoothing))
+    periods = case.domain and {"periods": case.domain["periods"] + [None] * len(sizes)}
+    model = KernelRegression(h, scales=["linear"] * d + kinds, **case.settings, **periods, backend=backend)
+    model.fit(np.c_[case.X, *levels], y, case.weights, groups)
+    if left_out := case.choose("left out", [False, True]):
+        rows = rng.integers(0, n, CHECKED)
+        found, queries = model.loo_predict()[rows], case.X[rows]
+    else:
+        rows = rng.integers(0, n, len(case.Q))
+        found = model.predict(np.c_[case.Q, *(level[rows] for level in levels)])[case.checked]
+        queries, rows = case.Q[case.checked], rows[case.checked]
+    logs = np.where(left_out & (groups[rows, None] == groups), -np.inf, 0)
+    for level, kind, share in zip(levels, kinds, smoothing, strict=True):
+        gaps = abs(level[rows, None] - level)
+        logs += xlogy(gaps if kind == "ordinal" else gaps > 0, share)
+    formula = dense(case, queries, log_multiples=logs)
+    expected, allowed = _allowed_in_mean(case, formula, y)
+    within(found, expected, np.where((case.kernel != "gaussian") & (formula.log_totals < -690), np.inf, allowed))
+
+
 CHECKS = [density, density, log_density, cumulative, regression, regression, regression, errors, planes, gradient]
-CHECKS += [classes, quantiles, bare_sum, neighbours, scores]
-IN_CHUNKS = {density, log_density, regression, planes, gradient, classes, scores}
+CHECKS += [classes, quantiles, bare_sum, neighbours, scores, factors_and_groups, factors_and_groups]
+IN_CHUNKS = {density, log_density, regression, planes, gradient, classes, scores, factors_and_groups}

@@ -25,8 +25,8 @@ class Dense(NamedTuple):
         return oracle.shares(self.logs)
 
 
-def dense(case, queries, exclude=None):
-    """Return the formula at the queries, with a row's images under the case's domain added up."""
+def dense(case, queries, exclude=None, log_multiples=None):
+    """Return the formula at the queries, with a row's images added up, and its weights times (m, n) multiples."""
     X, h, (n, d) = case.X, case.h, case.X.shape
     weights = np.ones(n) if case.weights is None else case.weights / case.weights.max()
     inside, moved = np.ones(len(queries), bool), np.zeros(len(queries))
@@ -48,6 +48,8 @@ def dense(case, queries, exclude=None):
         # A distance is known to a few last places of itself, and of an image's coordinates.
         doubt = EPS * (moved[i] + r * (2 + d / 4) * (1 if h.ndim == 1 else 8))
         known, nearer, farther = (_log_kernel(case.kernel, at, weights) for at in (r, r - doubt, r + doubt))
+        if log_multiples is not None:
+            known, nearer, farther = (part + log_multiples[i] for part in (known, nearer, farther))
         logs[i] = known if inside[i] else -np.inf
         with np.errstate(invalid="ignore", over="ignore"):
             slack[i] = np.nan_to_num(np.expm1(logsumexp(nearer) - logsumexp(farther)), nan=0, posinf=np.inf) / 2

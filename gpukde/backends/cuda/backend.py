@@ -80,7 +80,7 @@ class CudaBackend:
             if arithmetic == "tensor" or (arithmetic and tree.dims > MOST_BOXED_DIMS):
                 log.debug("tensor cores" if arithmetic == "tensor" else "registers")
                 return wide.wide_sums(tree, queries, request, stretches, probe, arithmetic)
-        if unserved or tree.dims > MOST_BOXED_DIMS:
+        if unserved or tree.dims > MOST_BOXED_DIMS or len(request.window.affinities) > tiles.MOST_KEYS:
             return [Sums.unknown(self.xp, len(request.terms), len(queries)) for _ in stretches]
         return tiles.tile_sums(tree, queries, request, stretches)
 
@@ -101,8 +101,8 @@ class CudaBackend:
     def row_at_weight(self, points: Points, queries: Queries, window: Window, span: Array, target: Sums) -> Array:
         return search.row_at_weight(Tree(self.device, points, None), queries, window, span, target)
 
-    def spread(self, points: Points, columns: Sequence[int], frame: Frame) -> Array:
-        return lattice.spread(self.device, points, columns, frame)
+    def spread(self, points: Points, columns: Sequence[int], frame: Frame, layers: Array | None = None) -> Array:
+        return lattice.spread(self.device, points, columns, frame, layers)
 
-    def gather(self, queries: Array, fields: Array, frame: Frame) -> Array:
-        return lattice.gather(self.device, queries, fields, frame)
+    def gather(self, queries: Array, fields: Array, frame: Frame, layers: Array | None = None) -> Array:
+        return lattice.gather(self.device, queries, fields, frame, layers)

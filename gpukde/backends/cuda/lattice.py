@@ -15,7 +15,7 @@ BLOCK_POINTS = 128
 MOST_THREADS = 448
 
 
-def _frame_struct(device: Device, frame: Frame) -> tuple[Any, ...]:
+def _frame_struct(device: Device, frame: Frame, layers: Array | None) -> tuple[Any, ...]:
     most = max(len(runs) for runs in frame.runs)
     table = np.zeros((len(frame.runs), most, 3))
     for rows, runs, offsets in zip(table, frame.runs, frame.offsets, strict=True):
@@ -26,6 +26,8 @@ def _frame_struct(device: Device, frame: Frame) -> tuple[Any, ...]:
         frame.shape,
         frame.steps.tolist(),
         structs.GAUSSIAN_UNIT / frame.sharpness,
+        None if layers is None else device.xp.ascontiguousarray(layers),
+        frame.layers,
     )
 
 
@@ -40,15 +42,15 @@ def _point_cost(device: Device, frame: Frame) -> float:
     return (500 + 4 * frame.footprint ** len(frame.steps)) * (1 if frame.single else device.double_slowdown)
 
 
-def spread(device: Device, points: Points, columns: Sequence[int], frame: Frame) -> Array:
+def spread(device: Device, points: Points, columns: Sequence[int], frame: Frame, layers: Array | None) -> Array:
     n, d = points.coordinates.shape
-    described = _frame_struct(device, frame)
+    described = _frame_struct(device, frame, layers)
     order = _cell_order(device, points.coordinates, described)
     lines = frame.footprint ** (d - 1)
     groups = blocks(lines, MOST_THREADS)
     threads = 32 * blocks(lines, 32 * groups)
     kernel = instance("spread", structs.real(frame.single), d, frame.footprint, threads)
-    fields = device.xp.zeros((len(columns), *frame.shape))
+    fields = device.xp.zeros((len(columns), *frame.stacked))
     for field, column in zip(fields, columns, strict=True):
         values = points.values[column - 1] if column and points.values is not None else None
         for first, stop in paced(device, n, _point_cost(device, frame), BLOCK_POINTS):
@@ -59,11 +61,11 @@ def spread(device: Device, points: Points, columns: Sequence[int], frame: Frame)
     return fields
 
 
-def gather(device: Device, queries: Array, fields: Array, frame: Frame) -> Array:
+def gather(device: Device, queries: Array, fields: Array, frame: Frame, layers: Array | None) -> Array:
     m, d = queries.shape
-    described = _frame_struct(device, frame)
-    # Ordering the queries pays once each reads enough of the lattice.
-    reads = len(fields) * frame.footprint**d * (1 if frame.single else 2)
+    described = _frame_struct(device, frame, layers)
+    # Ordering the queries pays once each reads enough of the lattice, and sooner where layers outgrow the cache.
+    reads = len(fields) * frame.footprint**d * (1 if frame.single else 2) * frame.layers
     order = _cell_order(device, queries, described) if reads > 1000 and m * math.sqrt(reads) > 2**20 else None
     fields = fields.astype(np.float32 if frame.single else np.float64, order="C", copy=False)
     out = device.xp.empty((len(fields), m))

@@ -27,14 +27,15 @@ def _kernel(name: str, tree: Tree, window: Window, *more: object) -> str:
 def _searches(tree: Tree, queries: Queries, window: Window, work: float) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """Yield the blocks and the ``Search`` struct of each launch, for a job of about ``work`` instructions a pair."""
     device, (points, boxes) = tree.device, tree.arranged
-    cost = _pair_cost(tree, window, work)
+    keys = structs.keys_struct(device, tree.points, points.rows, queries, window)
+    cost = _pair_cost(tree, window, work + 10 * keys.size)
     if tree.scales is not None and not boxes and structs.fits_single(window.p):
         launches = wide.screens(tree, queries, window, cost)
     else:
         launches = ((slots, structs.Screen()) for slots in tree.launches(len(queries), cost, WARPS))
     queries, described = tree.renumbered(queries), structs.window_struct(device, window)
     for slots, screen in launches:
-        search = points, structs.levels_struct(boxes), screen, structs.queries_struct(queries, slots), described
+        search = points, structs.levels_struct(boxes), screen, structs.queries_struct(queries, slots), described, keys
         yield blocks(slots.size, WARPS), search
 
 
@@ -107,9 +108,12 @@ def row_at_weight(tree: Tree, queries: Queries, window: Window, span: Array, tar
     goals = [xp.ascontiguousarray(array) for array in (span, target.log_scale, target.total)]
     longest = float((span[1] - span[0]).max())
     points, described = tree.as_given, structs.window_struct(tree.device, window)
-    for first, stop in paced(tree.device, len(queries), 1 + longest * _pair_cost(tree, window, 80), WARPS):
+    keys = structs.keys_struct(tree.device, tree.points, None, queries, window)
+    for first, stop in paced(
+        tree.device, len(queries), 1 + longest * _pair_cost(tree, window, 80 + 10 * keys.size), WARPS
+    ):
         slots = structs.queries_struct(queries, Slots(first, stop))
-        search = points, structs.levels_struct([]), structs.Screen(), slots, described
+        search = points, structs.levels_struct([]), structs.Screen(), slots, described, keys
         tree.device.launch(
             "careful.cu",
             _kernel("row_at_weight", tree, window),

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpukde.backends.cuda.device import Device
 from gpukde.backends.cuda.pacing import Slots
-from gpukde.backends.values import Array, Queries
+from gpukde.backends.values import Array, Points, Queries, comparisons
 from gpukde.bandwidth import Window
 from gpukde.kernels import Gaussian, Profile, Tabulated
 
@@ -49,6 +49,33 @@ class Screen(NamedTuple):
 def queries_struct(queries: Queries, slots: Slots) -> tuple[Any, ...]:
     extras = queries.exclude, queries.radii, queries.origins, queries.log_floor
     return queries.coordinates, len(queries), slots, *extras
+
+
+class KeysStruct(NamedTuple):
+    size: int = 0
+    tabled: int = 0
+    of_rows: Array | None = None
+    of_queries: Array | None = None
+    rules: Array | None = None
+    costs: Array | None = None
+    single_costs: Array | None = None
+
+
+def keys_struct(device: Device, points: Points, order: Array | None, queries: Queries, window: Window) -> KeysStruct:
+    """``order`` lists the rows as the kernel meets them, if that is not their own order."""
+    if not (compared := sorted(comparisons(points, queries, window), key=lambda each: each.affinity.table is None)):
+        return KeysStruct()
+    xp, unit, (affinities, *keys) = device.xp, -1 / math.log(2), zip(*compared, strict=True)
+    tables = [each.table.ravel() * unit for each in affinities if each.table is not None]
+    rules = [
+        (each.same * unit, each.other * unit) if each.table is None else (sum(map(len, tables[:k])), each.size)
+        for k, each in enumerate(affinities)
+    ]
+    of_rows, of_queries = (xp.ascontiguousarray(xp.stack(columns, axis=1)) for columns in keys)
+    costs = xp.asarray(np.concatenate([*tables, [0.0]]))
+    of_rows = of_rows if order is None else of_rows.take(order, axis=0)
+    numbers = constant(device, np.array(rules, np.float64)), costs, costs.astype(np.float32)
+    return KeysStruct(len(compared), len(tables), of_rows, of_queries, *numbers)
 
 
 def window_struct(device: Device, window: Window) -> tuple[Any, ...]:

@@ -12,13 +12,18 @@ from gpukde.backends.values import Array, Queries, Request, Sums
 WARPS = 4
 MOST_COLUMNS = 8
 MOST_TERMS = 16
+# Each key takes registers and shared memory.
+MOST_KEYS = 12
 
 
 def tile_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> list[Sums]:
     device, xp, m, n = tree.device, tree.xp, len(queries), len(tree.points)
     points, boxes = tree.arranged
     order = tree.order_of(queries, request.window.bandwidth) if m > 32 else None
-    queries = tree.renumbered(queries)
+    queries, keys = (
+        tree.renumbered(queries),
+        structs.keys_struct(device, tree.points, points.rows, queries, request.window),
+    )
 
     def run(request: Request, stretches: Sequence[float]) -> list[Sums]:
         window, terms = request.window, request.terms
@@ -29,17 +34,19 @@ def tile_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequenc
             for t in terms
         ]
         rows = _queries_per_lane(tree, request, len(stretches), single)
-        shape = structs.norm_code(window.p), tree.dims, rows, len(stretches)
+        shape = structs.norm_code(window.p), tree.dims, rows, len(stretches), keys.size, keys.tabled
         kernel = instance("tile_sums", structs.real(single), *structs.profile_code(window.profile), *shape, *codes)
         sums, error = xp.zeros((len(stretches), len(terms), m)), xp.zeros((len(stretches), m))
         settings = (
+            keys,
             structs.window_struct(device, window),
             request.skip_share,
             _expand_within(request, single, tree.dims),
             structs.narrowing(stretches),
             columns + [0] * (MOST_COLUMNS - len(columns)),
         )
-        pair_cost = (2 * tree.dims + len(stretches) * (1 + len(terms))) * (1 if single else 4 * device.double_slowdown)
+        pair_cost: float = 2 * tree.dims + 4 * keys.size + len(stretches) * (1 + len(terms))
+        pair_cost *= 1 if single else 4 * device.double_slowdown
         pair_cost *= 1 if structs.norm_code(window.p) else 20
 
         def forget(unfinished: Array) -> None:

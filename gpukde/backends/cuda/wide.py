@@ -115,6 +115,7 @@ class _Operands:
     ) -> None:
         self.tree, self.queries, self.window, self.arithmetic = tree, queries, window, arithmetic
         self.xp = xp = tree.xp
+        self.keys = structs.keys_struct(tree.device, tree.points, None, queries, window)
         self.dtype = np.float64 if arithmetic == "double" else np.float32
         steps, chunks = _steps(tree.dims)
         width = 16 * (steps * chunks if arithmetic == "tensor" else blocks(tree.dims, 16))
@@ -168,8 +169,8 @@ class _Operands:
 
     def pair_cost(self) -> float:
         if self.arithmetic == "tensor":
-            return 10 + self.tree.dims / 2
-        cost = (10 + 2 * self.tree.dims) * (1 if structs.norm_code(self.window.p) else 20)
+            return 10 + self.tree.dims / 2 + 8 * self.keys.size
+        cost = (10 + 2 * self.tree.dims + 8 * self.keys.size) * (1 if structs.norm_code(self.window.p) else 20)
         return cost * (self.tree.device.double_slowdown if self.arithmetic == "double" else 1)
 
     def launch(
@@ -202,6 +203,7 @@ class _Operands:
             self.tree.as_given,
             structs.queries_struct(self.queries, Slots(first, stop)),
             structs.window_struct(device, self.window),
+            self.keys,
         )
         reduction = *shared, columns, slack, self.padded_points, shrink, structs.narrowing(stretches), out
         device.launch(file, kernel, grid, 256, reduction, self.fields)
@@ -225,6 +227,9 @@ def wide_sums(
         if window.profile.compact:
             slope = window.profile.inner * window.profile.outer / 2 if isinstance(window.profile, Power) else 4
             error = inside * slope * relative_error(arithmetic, d, window.p, offsets, 1.0) + total * rounding
+            if operands.keys.size:
+                # The keys' costs are rounded too, by the more the less the pairs weigh.
+                error += total * (2 * ROUNDOFF[arithmetic]) * xp.log2(2 * points.total_weight / (total + floor)) + floor
             return xp.where(lost, math.inf, error + (0.0 if points.weights is None else floor))
         # By Jensen's inequality the pairs' mean squared distance is at most log2(weight / total).
         far = xp.sqrt(xp.maximum(math.log2(points.total_weight) - xp.log2(total + floor), 0))
@@ -236,7 +241,7 @@ def wide_sums(
         columns = xp.zeros((count, operands.padded_points), operands.dtype)
         for column, term in zip(columns, request.terms, strict=True):
             column[: len(points)] = points.amounts(term.value)
-        shape = structs.norm_code(window.p), len(stretches), count, queries.exclude is not None
+        shape = structs.norm_code(window.p), len(stretches), count, queries.exclude is not None, operands.keys.size > 0
         reducer = instance(
             "Summer", structs.real(arithmetic != "double"), *structs.profile_code(window.profile), *shape
         )

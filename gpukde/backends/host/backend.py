@@ -70,7 +70,7 @@ class HostBackend:
         return points.min(axis=0), points.max(axis=0)
 
     def tile_sums(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> list[Sums]:
-        tree = without_copies(tree) if queries.exclude is None else tree
+        tree = tree if queries.leave_out or request.window.mixing else without_copies(tree)
         return block_sums(tree, queries, request, stretches, careful=False)
 
     def exact_sums(self, tree: Tree, queries: Queries, request: Request) -> Sums:

@@ -22,10 +22,10 @@ class _Groups:
     of each group, flattened. ``offsets`` (d, n + 1) is each point's distance from its cell's middle, in steps.
     """
 
-    def __init__(self, points: np.ndarray, frame: Frame) -> None:
+    def __init__(self, points: np.ndarray, frame: Frame, layers: np.ndarray | None) -> None:
         n, d = points.shape
         self.frame, self.dtype = frame, np.float32 if frame.single else np.float64
-        self.cell_shape = tuple(length // CELL for length in frame.shape)
+        self.cell_shape = tuple(length // CELL for length in frame.stacked)
         cell_count = math.prod(self.cell_shape)
         keys = np.empty(n, np.uint16 if cell_count < 2**16 else np.uint32)
         self.offsets = np.empty((d, n + 1), self.dtype)
@@ -34,14 +34,14 @@ class _Groups:
 
         def locate(start: int) -> None:
             span = slice(start, min(start + PIECE_POINTS, n))
-            key = np.zeros(span.stop - start)
+            key = np.zeros(span.stop - start) if layers is None else layers[span].astype(np.float64)
             for k, x in enumerate(np.ascontiguousarray(points[span].T)):
                 cell = frame.cells(x, k)
                 self.offsets[k, span] = (x - cell * (CELL * frame.steps[k])) / frame.steps[k] - CELL / 2
                 firsts, counts = frame.runs[k].T
                 run = 0 if len(firsts) == 1 else np.maximum(np.searchsorted(firsts, cell, side="right") - 1, 0)
                 cell -= firsts[run]
-                key *= self.cell_shape[k]
+                key *= frame.shape[k] // CELL
                 key += cell + frame.offsets[k][run]
                 key[(cell < 0) | (cell >= counts[run])] = np.inf
             keys[span] = np.fmin(key, cell_count)
@@ -106,11 +106,11 @@ def _trailing(windows: list[np.ndarray]) -> np.ndarray:
     )
 
 
-def spread(points: Points, columns: Sequence[int], frame: Frame) -> np.ndarray:
-    groups = _Groups(points.coordinates, frame)
+def spread(points: Points, columns: Sequence[int], frame: Frame, layers: np.ndarray | None = None) -> np.ndarray:
+    groups = _Groups(points.coordinates, frame, layers)
     d = points.coordinates.shape[1]
     amounts = [np.asarray(points.amounts(column), groups.dtype) for column in columns]
-    fields = np.zeros((len(columns), *frame.shape))
+    fields = np.zeros((len(columns), *frame.stacked))
     footprint_shape = (frame.footprint,) * d
     # Overlapping views of the fields, one for each cell's footprint.
     footprints: Any = np.lib.stride_tricks.sliding_window_view(
@@ -148,8 +148,8 @@ def spread(points: Points, columns: Sequence[int], frame: Frame) -> np.ndarray:
     return fields
 
 
-def gather(queries: np.ndarray, fields: np.ndarray, frame: Frame) -> np.ndarray:
-    groups = _Groups(queries, frame)
+def gather(queries: np.ndarray, fields: np.ndarray, frame: Frame, layers: np.ndarray | None = None) -> np.ndarray:
+    groups = _Groups(queries, frame, layers)
     m, d = queries.shape
     size = frame.footprint
     footprints = np.lib.stride_tricks.sliding_window_view(

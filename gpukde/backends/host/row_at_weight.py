@@ -4,7 +4,7 @@ import numpy as np
 
 from gpukde.backends.host.distance import differences, norm
 from gpukde.backends.host.threads import run_all
-from gpukde.backends.values import Points, Queries, Sums
+from gpukde.backends.values import Points, Queries, Sums, comparisons, log_affinities
 from gpukde.bandwidth import Window
 
 BLOCK_PAIRS = 2**16
@@ -13,18 +13,20 @@ BLOCK_PAIRS = 2**16
 def row_at_weight(points: Points, queries: Queries, window: Window, span: np.ndarray, target: Sums) -> np.ndarray:
     found = np.full(len(queries), -1)
     divisors, radius = window.divisors_and_radius()
+    compared = comparisons(points, queries, window)
 
     def work(chosen: np.ndarray) -> None:
         start, stop = span[:, chosen[0]]
         x = np.ascontiguousarray(points.coordinates[start:stop].T)
         r = norm(differences(queries.coordinates[chosen].T, x, divisors), window.p)
         r /= radius if queries.radii is None else radius * queries.radii[chosen, None]
+        logs = log_affinities(np, compared, slice(start, stop), chosen[:, None]) - target.log_scale[chosen, None]
         if window.profile.compact:
-            weights = window.profile(r) * np.exp(-target.log_scale[chosen, None])
+            weights = window.profile(r) * np.exp(logs)
             if points.weights is not None:
                 weights *= points.weights[start:stop]
         else:
-            exponents = -0.5 * r * r - target.log_scale[chosen, None]
+            exponents = -0.5 * r * r + logs
             if points.weights is not None:
                 exponents += np.log(points.weights[start:stop])
             weights = np.exp(np.maximum(exponents, -700)) * (exponents > -700)

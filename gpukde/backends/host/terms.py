@@ -91,7 +91,8 @@ class _ByTerm(TermSums):
         r = norm((part.copy() for part in u), p)
         if isinstance(profile, Power):
             exact = self.geometry.distances(x) if pairs is None else self.geometry.pair_distances(x, *pairs)
-            descent = profile.descent(exact) * (kernel != 0)
+            # Beside its profile, a pair's weight holds that of its keys.
+            descent = profile.descent(exact) * (kernel / np.maximum(profile(exact), 1e-300))
         else:
             descent = kernel * r
         if p == 1:

@@ -1,5 +1,6 @@
 """Kernel sums in cache-sized blocks of (points, queries)."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,11 +9,12 @@ import numpy as np
 
 from gpukde.backends.host.blocks import Geometry
 from gpukde.backends.host.distance import at_least, box_gaps
+from gpukde.backends.host.keys import TileKeys
 from gpukde.backends.host.terms import by_column, term_sums
 from gpukde.backends.host.threads import run_all
 from gpukde.backends.host.tiling import BOXED_DIMS, GROUPS, group_boxes, query_tiles
 from gpukde.backends.host.tree import Tree
-from gpukde.backends.values import Queries, Request, Sums
+from gpukde.backends.values import Queries, Request, Sums, comparisons
 from gpukde.kernels import Power
 
 # Large enough that threads spend little time handing over the interpreter's lock.
@@ -66,9 +68,13 @@ class _Tile(ABC):
 
     @abstractmethod
     def _kernels(
-        self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray
+        self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray, rows: np.ndarray
     ) -> list[np.ndarray]:
-        """Return the block's weights at each stretch."""
+        """Return the block's weights at each stretch. A Gaussian's take in the `keys` of its ``rows``."""
+
+    @functools.cached_property
+    def keys(self) -> TileKeys:
+        return TileKeys(comparisons(self.tree.points, self.queries, self.window), self.weight_type)
 
     def sums(self) -> list[Sums]:
         q, m = self.geometry.q, len(self.queries)
@@ -116,6 +122,7 @@ class _Tile(ABC):
         tree, size, d = self.tree, self.tree.rows.shape[1], len(x)
         weights = (tree.log_weights if self.weights_in_kernel else tree.weights).take(leaves, axis=0)
         columns, (points, queries) = tree.values.take(leaves, axis=0), self._left_out(leaves)
+        rows = (tree.rows.take(leaves, axis=0) if self.keys.compared else leaves[:0]).ravel()
         if wanted is not None:
             if not (count := np.count_nonzero(wanted)):
                 return
@@ -126,6 +133,7 @@ class _Tile(ABC):
             x, weights = x.take(kept, axis=1), weights.take(kept).reshape(-1, size)
             columns = by_column(columns).take(kept, axis=1).reshape(-1, *weights.shape).transpose(1, 0, 2)
             points, queries = np.searchsorted(kept, points[still]), queries[still]
+            rows = rows[kept] if len(rows) else rows
         if not self.weights_in_kernel:
             columns = columns * weights[:, None]
             self.visited_weight += float(columns[:, 0].sum())
@@ -141,9 +149,14 @@ class _Tile(ABC):
             if len(points):
                 here = (points >= span.start) & (points < span.stop)
                 left_out = points[here] - span.start, queries[here]
-            kernels = self._kernels(x[:, span], prepared[:, span], left_out, weights[some])
+            kernels = self._kernels(x[:, span], prepared[:, span], left_out, weights[some], rows[span])
+            multiples = None
+            if self.profile.compact and len(rows):
+                multiples = np.exp(self.keys.add(np.zeros(kernels[0].shape), rows[span]))
             for part, kernel, stretch in zip(self.parts, kernels, self.stretches, strict=True):
-                self.terms.add(part.scaled, kernel, x[:, span], columns[some], stretch)
+                self.terms.add(
+                    part.scaled, kernel if multiples is None else kernel * multiples, x[:, span], columns[some], stretch
+                )
 
     def _left_out(self, leaves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the (point, query) positions of the left-out pairs among these leaves."""
@@ -217,7 +230,7 @@ class _FastTile(_Tile):
         return self.parts
 
     def _kernels(
-        self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray
+        self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray, rows: np.ndarray
     ) -> list[np.ndarray]:
         by_lengths = self.profile.compact and self.window.p != 2
         found = self.geometry.lengths_by_scipy(prepared) if by_lengths else self._exponents(prepared)
@@ -231,13 +244,13 @@ class _FastTile(_Tile):
             elif self.profile.compact:
                 kernels.append(self.profile(stretched) if by_lengths else self._compact(stretched))
             else:
-                kernels.append(self._gaussian(stretched))
+                kernels.append(self._gaussian(stretched, rows))
             if len(left_out[0]):
                 kernels[-1][left_out] = 0
         return kernels
 
-    def _gaussian(self, exponents: np.ndarray) -> np.ndarray:
-        exponents = exponents.astype(self.weight_type, copy=False)
+    def _gaussian(self, exponents: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        exponents = self.keys.add(exponents.astype(self.weight_type, copy=False), rows)
         return np.exp(at_least(exponents, LEAST_EXPONENT[self.weight_type]), out=exponents)
 
     def _step(self, x: np.ndarray, found: np.ndarray, edge: float) -> np.ndarray:
@@ -277,7 +290,7 @@ class _CarefulTile(_Tile):
         return [part]
 
     def _kernels(
-        self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray
+        self, x: np.ndarray, prepared: np.ndarray, left_out: tuple, log_weights: np.ndarray, rows: np.ndarray
     ) -> list[np.ndarray]:
         if self.profile.compact:
             if self.by_formula:
@@ -290,7 +303,7 @@ class _CarefulTile(_Tile):
         [part] = self.parts
         exponents = self.geometry.by_formula(x) if self.by_formula else self._exponents(prepared)
         exponents += log_weights.reshape(-1, 1)
-        exponents[left_out] = -np.inf
+        self.keys.add(exponents, rows)[left_out] = -np.inf
         top = np.maximum(part.log_scale, exponents.max(axis=0))
         shift = np.where(np.isinf(top), 0.0, top)
         part.scaled *= np.exp(part.log_scale - shift)

@@ -26,7 +26,7 @@ def midway_radii(searcher: Searcher, queries: Queries, ks: Sequence[int]) -> Arr
     With no larger one the radius is just past the k-th; with fewer than k rows to meet, just past the last.
     """
     xp, n = searcher.sample.xp, len(searcher.sample)
-    available = n - (queries.exclude is not None)
+    available = searcher.available(queries)
     radii = xp.ones((len(ks), len(queries)))
     count = min(max(ks) + 1, available)
     for span in batches(len(queries) if count else 0, 4 * count + 1):

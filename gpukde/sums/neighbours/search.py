@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,16 +32,45 @@ def batches(m: int, numbers_each: int) -> Iterator[slice]:
 
 
 class Searcher(NamedTuple):
+    """``others`` is how many rows a query can count on if it leaves one out, with its group."""
+
     sample: Sample
     geometry: Geometry
+    others: int
+
+    def available(self, queries: Queries) -> int:
+        return self.others if queries.leave_out else len(self.sample)
 
     def nearest(self, queries: Queries, k: int, after: Neighbours | None = None) -> Neighbours:
         """Return the k nearest rows, by distance and then by row, that come after ``after`` in that order."""
+        if queries.groups is not None:
+            return self._of_other_groups(queries, k, after)
         sample, d = self.sample, len(self.sample.low)
         if self.geometry.distances:
             return dense.nearest(sample, self.geometry.distances, queries, k, after)
         tree = sample.tree(np.ones(d), len(queries) * CAREFUL_SLOWDOWN)
         return sample.backend.nearest(tree, queries, k, 2.0 if d == 1 else self.geometry.p, after)
+
+    def _of_other_groups(self, queries: Queries, k: int, after: Neighbours | None) -> Neighbours:
+        """Go through ever longer pages of neighbours, until each query has k from other groups or there are no more."""
+        xp, m, width = self.sample.xp, len(queries), k
+        found = Neighbours(xp.full((m, k), math.inf), xp.full((m, k), -1, dtype=np.int64))
+        index, counts = xp.arange(m), xp.zeros(m, dtype=np.int64)
+        while len(index):
+            width, some = (
+                min(2 * width + 8, max(k, BATCH_NEIGHBOURS // len(index)), len(self.sample)),
+                queries.take(index),
+            )
+            page = self.nearest(replace(some, groups=None), width, after)
+            wanted = (page.rows >= 0) & (self.sample.groups[page.rows] != some.groups[:, None])  # type: ignore[index]
+            places = counts[index, None] + xp.cumsum(wanted, axis=1)
+            query, entry = xp.nonzero(wanted & (places <= k))
+            for result, part in zip(found, page, strict=True):
+                result[index[query], places[query, entry] - 1] = part[query, entry]
+            counts[index] = places[:, -1]
+            going = xp.flatnonzero((places[:, -1] < k) & (page.rows[:, -1] >= 0))
+            index, after = index[going], Neighbours(*(part[going, -1] for part in page))
+        return found
 
     def search(self, queries: Queries, k: int) -> Neighbours:
         """Return k neighbours for each query, of which there are enough. Refuse distances that float64 cannot rank."""
@@ -87,7 +117,7 @@ def tie_ends(xp: Any, distances: Array, limits: Array, columns: Array) -> Array:
 def ranked(searcher: Searcher, queries: Queries, k: int) -> Neighbours:
     """Return exactly k neighbours for each query, with ties in the order of their rows."""
     xp, n = searcher.sample.xp, len(searcher.sample)
-    count = min(k + 1, n - (queries.exclude is not None))
+    count = min(k + 1, searcher.available(queries))
     distances, rows = searcher.search(queries, count)
     limits = searcher.tie_limits(queries, distances)
     apart = distances[:, 1:] > limits[:, :-1]
@@ -117,7 +147,7 @@ def distinct_queries(backend: Backend, queries: Queries) -> tuple[Queries, Any]:
     Queries repeat where data are rounded, which is also where each has a great many ties to go through.
     """
     xp, (m, d) = backend.xp, queries.coordinates.shape
-    settings = queries.exclude, queries.radii, queries.origins, queries.log_floor
+    settings = queries.exclude, queries.radii, queries.origins, queries.log_floor, queries.groups
     if m <= REPEAT_PROBE or d > REPEAT_PROBE or any(setting is not None for setting in settings):
         return queries, slice(None)
     direction = xp.asarray(np.random.default_rng(0).normal(size=d))

@@ -51,7 +51,7 @@ class Statistic(ABC):
             yield span, self._searched(queries.take(span), ks, count)
 
     def _searched(self, queries: Queries, ks: np.ndarray, wanted: int) -> Array:
-        xp, available = self.xp, len(self.sample) - (queries.exclude is not None)
+        xp, available = self.xp, self.searcher.available(queries)
         count, first_search = min(wanted, available), wanted == ks[-1] + 1
         distances, rows = self.searcher.search(queries, count)
         if len(ks) == 1 and first_search and count < available:

@@ -60,6 +60,8 @@ def blocks(sample: Sample, distances: Distances, queries: Queries) -> Iterator[t
             found = distances(sample.backend, block.coordinates, sample.coordinates)
             if block.exclude is not None:
                 found[sample.xp.arange(len(block)), block.exclude] = math.inf
+            if block.groups is not None:
+                found[block.groups[:, None] == sample.groups] = math.inf
             yield span, block, found
             advance()
 

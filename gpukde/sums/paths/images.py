@@ -6,6 +6,7 @@ those that matter to it.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gpukde.backends.values import Array, Queries, Request, Sums, Term
@@ -73,11 +74,11 @@ class ByImages:
         )
 
     def _at(self, queries: Queries, images: Images, log_floor: Array | None, request: Request) -> Sums:
-        exclude, origins = None if queries.exclude is None else queries.exclude.take(images.rows), None
+        origins = None
         if queries.origins is not None:
             offsets = (queries.origins - queries.coordinates).take(images.rows, axis=0)
             origins = images.coordinates + (offsets if images.signs is None else offsets * images.signs)
-        moved = Queries(images.coordinates, exclude, None, origins, log_floor)
+        moved = replace(queries.take(images.rows), coordinates=images.coordinates, origins=origins, log_floor=log_floor)
         sums = self.plan.sums(moved, request.window, request.rtol, request.terms)
         for row, term in zip(sums.scaled, request.terms, strict=True):
             for k in self.domain.mirrored:
@@ -100,7 +101,9 @@ class ByImages:
         known = xp.where(known > -math.inf, known, 0.0)
         lightest = 0.0 if weights is None else math.log(float(weights[weights > 0].min()))
         nearest = (
-            xp.sqrt(xp.maximum(2 * (lightest - known) - 1, 0)) * (1 - 1e-14) * (request.window.bandwidth.ndim == 1)
+            xp.sqrt(xp.maximum(2 * (lightest - known) - 1, 0))
+            * (1 - 1e-14)
+            * (request.window.bandwidth.ndim == 1 and not request.window.mixing)
         )
         reach = xp.sqrt(self._reach(request, known - math.log(MOST_IMAGES))) * (1 + 1e-14)
         return within(nearest, reach, known - math.log(16 * MOST_IMAGES))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpukde.backends.values import Queries, Request, Sums
+from gpukde.backends.values import Queries, Request, Sums, comparisons
 from gpukde.geometry import Geometry
 from gpukde.rows import Sample
 from gpukde.sums.paths import dense, intervals
@@ -105,7 +105,9 @@ def _fast(sample: Sample, queries: Queries, requests: Sequence[Request]) -> Sequ
     if queries.radii is not None or queries.origins is not None:
         return _careful(sample, queries, requests)
     cheap = n * m * costs.pair < (n + m) * costs.ordered_point / 2 + 2 * costs.call
-    if not cheap and all(intervals.applies(sample.points, request) for request in requests):
+    if not (cheap or comparisons(sample, queries, widest.window)) and all(
+        intervals.applies(sample.points, request) for request in requests
+    ):
         log.debug("intervals")
         return [intervals.interval_sums(intervals.Line.of(sample), queries, request) for request in requests]
     log.debug("tiles")

@@ -68,5 +68,4 @@ def _recentred(sample: Sample, near: Array, queries: Queries, matrix: Array, req
     rows = sample.take(near)
     origins = None if queries.origins is None else (queries.origins - centre) @ matrix
     queries = replace(queries, coordinates=(queries.coordinates - centre) @ matrix, origins=origins)
-    local = Sample(sample.backend, (rows.coordinates - centre) @ matrix, rows.weights, rows.values)
-    return run(local, queries, request)
+    return run(rows.replaced(coordinates=(rows.coordinates - centre) @ matrix, numbers=None), queries, request)

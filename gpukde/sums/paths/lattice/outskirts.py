@@ -85,7 +85,11 @@ class Bulk:
 
 def sums(path: LatticePath, queries: Queries, request: Request, elsewhere: Callable[[Queries], Sums]) -> Sums:
     """Return careful sums over rows in chunks: from the outskirts where they serve, with no pass over the chunks."""
-    found = None if queries.radii is not None or path.pairs.geometry.domain else _outskirts(path, request)
+    found = (
+        _outskirts(path, request)
+        if queries.radii is None and queries.groups is None and not path.pairs.geometry.domain
+        else None
+    )
     if not found:
         return elsewhere(queries)
     (bulk, rows), xp = found, path.rows.xp

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from gpukde.backends.values import CELL, Frame, Request, probe_rows
+from gpukde.factors import MOST_MULTIPLIED
 from gpukde.geometry.whitening import Whitening
 from gpukde.rows import Rows
 from gpukde.rows.sizes import CHUNK_BYTES
@@ -16,7 +18,7 @@ from gpukde.sums.paths.lattice import layout
 from gpukde.sums.paths.lattice.blur import BLOCK, is_banded
 from gpukde.sums.paths.lattice.design import FULL_REACH, Design, design, usual_reach
 from gpukde.sums.paths.lattice.layout import Layout
-from gpukde.sums.paths.lattice.run import Spread
+from gpukde.sums.paths.lattice.run import Layers, Spread
 from gpukde.sums.paths.lattice.shear import LARGEST_EXPONENT, split_exponent
 
 # The side, in bandwidths, of the box of points that a query meets on the tiled path, and the least it ever meets.
@@ -35,9 +37,16 @@ class Choice(NamedTuple):
 
 
 class Pricing:
-    """Tiles meet the queries once for each chunk of rows, and each chunk fills a lattice of its own."""
+    """Tiles meet the queries once for each chunk of rows, and each chunk fills a lattice of its own.
 
-    def __init__(self, rows: Rows, earlier: Spread | None, request: Request) -> None:
+    ``extra`` is what a lattice's sums cost afterwards.
+    """
+
+    def __init__(
+        self, rows: Rows, earlier: Spread | None, request: Request, layers: Layers, extra: float = 0.0
+    ) -> None:
+        self.layers, self.extra = math.prod(layers.shape), extra
+        self.mixing = sum(min(size, MOST_MULTIPLIED) * rows.backend.costs.multiply_add for size in layers.shape)
         self.points, self.total_weight, self.earlier, self.request = rows.sketch, rows.total_weight, earlier, request
         self.costs, self.h, self.chunks = (
             rows.backend.costs,
@@ -47,8 +56,10 @@ class Pricing:
         self.d, self.terms = len(self.h), len(request.terms)
         self.columns = {term.value for term in request.terms}
         self.slowdown = 1.0 if request.single else 2.0
-        self.pair_cost = self.costs.pair * self.slowdown**2 * (0.8 + 0.2 * self.terms)
-        self._node_cost = self.terms * (self.costs.lattice_node + 4 * BLOCK * self.d * self.costs.multiply_add)
+        self.pair_cost = self.costs.pair * self.slowdown**2 * (0.8 + 0.2 * self.terms + 0.4 * len(layers.shape))
+        self._node_cost = (
+            self.layers * self.terms * (self.costs.lattice_node + 4 * BLOCK * self.d * self.costs.multiply_add)
+        )
         self.usual = design(request, usual_reach(request, self.total_weight))
 
     def at_points(self, queries: Sketch) -> Choice | None:
@@ -69,7 +80,8 @@ class Pricing:
             roomy = layout.whole(
                 Sketch(queries.backend, queries.coordinates, ends), self.usual, target.frame.steps, self._node_cost
             )
-            target = roomy if roomy and roomy.cost < target.cost + max(self.costs.call / 4, gathering / 20) else target
+            if roomy and roomy.cost < target.cost + max(self.costs.call / 4, gathering / 20):
+                target = self._layered(roomy)
         choice = self._choice(self.usual, m, target.frame.shape, target, gathering + target.cost)
         return self._if_worthwhile(choice, m)
 
@@ -105,7 +117,7 @@ class Pricing:
     def _choice(
         self, wanted: Design, m: int, shape: tuple[int, ...] | None, target: Layout | None, cost: float
     ) -> Choice | None:
-        n, cost = len(self.points), cost + 3 * self.costs.call
+        n, cost = len(self.points), cost + 3 * self.costs.call + self.extra
         spreading = self._window_cost(n, wanted, len(self.columns))
         choices, frame = [], target.frame if target else None
         if (earlier := self.earlier) and earlier.design.serves(wanted) and self.columns <= earlier.fields.keys():
@@ -119,17 +131,19 @@ class Pricing:
             # A second spread means a search is on: leave it room to try narrower bandwidths.
             source = self._layout(self.points, wanted, wanted.steps(self.h / 1.4), m, spreading)
         if source and self._fits(source, target):
-            cells = min(n, math.prod(source.frame.shape) / CELL**self.d / 2)
+            cells = min(n, math.prod(source.frame.stacked) / CELL**self.d / 2)
             spreading += cells * wanted.footprint**self.d * self.costs.cell_node * len(self.columns)
-            spreading += self.chunks * len(self.columns) * math.prod(source.frame.shape) * self.costs.lattice_node
+            spreading += self.chunks * len(self.columns) * math.prod(source.frame.stacked) * self.costs.lattice_node
             choices.append(
                 Choice(wanted, source, frame, cost + spreading + source.cost + self._blur_cost(source.frame, shape))
             )
         return min(choices, key=lambda choice: choice.cost, default=None)
 
     def _fits(self, *layouts: Layout | None) -> bool:
-        size = 8 * (self.terms + 3) * sum(math.prod(option.frame.shape) for option in layouts if option)
-        merging = self._merging_bytes(*layouts)
+        nodes = [math.prod(option.frame.stacked) for option in layouts if option]
+        if max(nodes) > layout.MOST_NODES:
+            return False
+        size, merging = 8 * (self.terms + 3) * sum(nodes), self._merging_bytes(*layouts)
         return self._has_room(size) and (merging <= 2**24 or merging <= self.points.backend.free_memory() / 2)
 
     def _has_room(self, size: float) -> bool:
@@ -137,7 +151,7 @@ class Pricing:
 
     def _merging_bytes(self, *layouts: Layout | Spread | None) -> int:
         """The total so far and one chunk's part are held at once."""
-        nodes = sum(math.prod(option.frame.shape) for option in layouts if option)
+        nodes = sum(math.prod(option.frame.stacked) for option in layouts if option)
         return 16 * len(self.columns) * nodes * bool(self.chunks)
 
     def _if_worthwhile(self, choice: Choice | None, m: int) -> Choice | None:
@@ -152,7 +166,7 @@ class Pricing:
         """Return the whole extent if its cost is ``modest``, else the cheaper of it and the dense parts."""
         whole = layout.whole(sketch, wanted, steps, self._node_cost)
         if whole and whole.cost <= modest + self.costs.call:
-            return whole
+            return self._layered(whole)
         pairs = sketch.crowding(TILE_BOX * self.h) * others + LEAST_PAIRS
         ordering = 3 * self.costs.call + self.costs.ordered_point * others / 4
 
@@ -162,14 +176,18 @@ class Pricing:
             )
 
         parts = layout.dense_parts(sketch, wanted, steps, self._node_cost, outside_cost)
-        return min(filter(None, (whole, parts)), key=lambda option: option.cost, default=None)
+        return min(map(self._layered, filter(None, (whole, parts))), key=lambda option: option.cost, default=None)
+
+    def _layered(self, option: Layout) -> Layout:
+        return option._replace(frame=replace(option.frame, layers=self.layers)) if self.layers > 1 else option
 
     def _window_cost(self, count: int, wanted: Design, columns: int) -> float:
         per_column = wanted.footprint**self.d * self.costs.window_node * self.slowdown
         return count * (self.costs.lattice_point + columns * per_column)
 
     def _blur_cost(self, source: Frame, shape: tuple[int, ...] | None) -> float:
-        cost, sizes = 0.0, list(source.shape)
+        sizes = [*source.shape, self.layers]
+        cost = len(self.columns) * math.prod(sizes) * (self.mixing + self.costs.lattice_node * bool(self.mixing))
         for k, count in enumerate(shape or source.shape):
             length = 2 * self.usual.reach(self.usual.ratio) * self.h[k] / source.steps[k] + BLOCK * sizes[k] / count
             length = length if is_banded(sizes[k], int(length)) else sizes[k]

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpukde.backends.protocol import Backend
 from gpukde.backends.values import ACCEPTED_SHARE, Array, Fields, Frame, Queries, Request, Sums
+from gpukde.factors import Affinity, flat_index
 from gpukde.geometry.images import Mirrors, mirrors_for
 from gpukde.geometry.whitening import DRIFT, Whitening
 from gpukde.rows import Rows, Sample
@@ -19,6 +20,7 @@ from gpukde.sums.nodes import Nodes
 from gpukde.sums.paths.lattice.blur import AxisBlur, blur
 from gpukde.sums.paths.lattice.design import FULL_REACH, Design, relative_error, window_tolerance
 from gpukde.sums.paths.lattice.layout import Layout
+from gpukde.sums.paths.lattice.leaving_out import Leaving
 from gpukde.sums.paths.lattice.shear import ShearedBlur, grid_lines, split_exponent
 from gpukde.sums.paths.magnitudes import as_part, known_magnitudes
 from gpukde.sums.paths.pairs import FLOOR_SHARE, Pairs
@@ -27,11 +29,32 @@ from gpukde.sums.paths.pairs import FLOOR_SHARE, Pairs
 GRID_BOOST = 100.0
 
 
+class Layers(NamedTuple):
+    """A lattice has a layer for each combination of the factors' keys, and of so many ``groups`` if they are apart."""
+
+    sizes: tuple[int, ...] = ()
+    groups: int = 0
+
+    @staticmethod
+    def of(request: Request, groups: int) -> "Layers":
+        return Layers(tuple(affinity.size for affinity in request.window.affinities), groups)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.sizes, self.groups) if self.groups else self.sizes
+
+    def numbers(self, keys: Array | None, groups: Array | None = None) -> Array | None:
+        """Return the layer of each row or query."""
+        columns = [keys[:, k] for k in range(len(self.sizes))] + [groups] * bool(self.groups)  # type: ignore[index]
+        return flat_index(columns, self.shape) if columns else None
+
+
 class Spread(NamedTuple):
     """Rows on a lattice: one field for each value column. ``rest`` holds the rows that lie outside it."""
 
     design: Design
     frame: Frame
+    layers: Layers
     fields: Fields
     rest: Gathered
 
@@ -43,12 +66,16 @@ class Blurred(NamedTuple):
     rest: Gathered
 
 
-def spread(part: Sample, design: Design, layout: Layout, columns: Sequence[int]) -> Spread:
+def spread(part: Sample, design: Design, layout: Layout, layers: Layers, columns: Sequence[int]) -> Spread:
     xp, frame = part.xp, layout.frame
-    fields = part.backend.spread(part.points, columns, frame) if len(part) else xp.zeros((len(columns), *frame.shape))
+    shape = len(columns), *layers.shape, *frame.shape
+    if len(part):
+        fields = part.backend.spread(part.points, columns, frame, layers.numbers(part.keys, part.groups)).reshape(shape)
+    else:
+        fields = xp.zeros(shape)
     outside = () if layout.covers else xp.flatnonzero(frame.outside(part.coordinates, xp))
     return Spread(
-        design, frame, Fields(zip(columns, fields, strict=True)), (part.take(outside),) if len(outside) else ()
+        design, frame, layers, Fields(zip(columns, fields, strict=True)), (part.take(outside),) if len(outside) else ()
     )
 
 
@@ -67,6 +94,7 @@ class Lattice:
     change: Whitening | None
     pairs: Pairs
     mirrors: Mirrors | None
+    layers: Layers
     source: Frame
     target: Frame | None
     tail: float
@@ -75,13 +103,22 @@ class Lattice:
 
     @staticmethod
     def of(
-        rows: Rows, pairs: Pairs, request: Request, change: Whitening | None, design: Design, *frames: Frame | None
+        rows: Rows,
+        pairs: Pairs,
+        request: Request,
+        change: Whitening | None,
+        design: Design,
+        layers: Layers,
+        source: Frame,
+        target: Frame | None = None,
     ) -> "Lattice":
-        domain, (source, target) = pairs.geometry.domain, (*frames, None)[:2]
+        domain = pairs.geometry.domain
         mirrors = mirrors_for(domain, request, rows.sketch.extent) if domain else None
         # Only a grid needs the least weight, and finding it takes a pass.
         lightest = 1.0 if target else rows.lightest
-        return Lattice(request, change, pairs, mirrors, source, target, design.tail, rows.total_weight, lightest)  # type: ignore[arg-type]
+        return Lattice(
+            request, change, pairs, mirrors, layers, source, target, design.tail, rows.total_weight, lightest
+        )
 
     @property
     def single(self) -> bool:
@@ -95,11 +132,9 @@ class Lattice:
         return min(FULL_REACH, *(design.reach(design.ratio_of(h, frame)) for frame, design in designs.items()))
 
     def blurred(self, backend: Backend, spread: Spread) -> Blurred:
-        fields = blur(
-            spread.fields,
-            self._axes(backend.xp, [self.target] * len(self.source.steps), self.reach),
-            self.request.terms,
-        )
+        assert self.target
+        axes, terms = self._axes(backend.xp, [self.target] * len(self.source.steps), self.reach), self.request.terms
+        fields = blur(self._mixed(backend.xp, spread), axes, terms).reshape(len(terms), *self.target.stacked)
         return Blurred(
             Fields({0: fields.astype(np.float32 if self.single else np.float64, order="C", copy=False)}), spread.rest
         )
@@ -113,7 +148,7 @@ class Lattice:
         placed: Sketch | None = None,
         all_rows: Sample | None = None,
     ) -> Sums:
-        """Return a fast pass. Each query leaves out its row of ``left_out``. ``placed`` is the queries after `change`.
+        """Return a fast pass. Excluded rows are among ``left_out``. ``placed`` is the queries after `change`.
 
         Queries outside the target are left to the careful pass, unless ``all_rows`` are at hand for a fast one.
         """
@@ -124,16 +159,18 @@ class Lattice:
             backend, self.change.place(xp, queries.coordinates) if self.change else queries.coordinates
         )
         x, floor = placed.coordinates, self._floor(0.0) + self._copies * self.pairs.count * self._underflow
-        scaled, inside = backend.gather(x, blurred.fields[0], target), target.holds(placed.extent)
+        scaled = backend.gather(x, blurred.fields[0], target, self.layers.numbers(queries.keys, queries.groups))
+        inside, left_out = target.holds(placed.extent), None if self.layers.groups else left_out
         plain = inside and not (blurred.rest or left_out is not None or self.change or request.keeps_digits)
         if plain and floor <= float(scaled[0].min()) * (
             ACCEPTED_SHARE * request.rtol - relative_error(request, self.single)
         ):
             return Sums(xp.zeros(len(x)), scaled)
         sums, outside = self._estimated(backend, scaled, 0.0, floor), None if inside else target.outside(x, xp)
-        self._add_rest(blurred.rest, sums, None, x, outside)
+        at = Queries(x, keys=queries.keys, groups=queries.groups if self.layers.groups else None)
+        self._add_rest(blurred.rest, sums, None, at, outside)
         if left_out is not None:
-            self._leave_out(sums, queries, left_out)
+            Leaving(request, self.change, self.pairs.geometry, self.reach).subtract(sums, queries, left_out)
         if self.change:
             self._add_drift(sums, abs(x).max(axis=1))
         if outside is not None and len(outside := xp.flatnonzero(outside)):
@@ -155,16 +192,19 @@ class Lattice:
             margin -= split_exponent(change, nodes.axes, self.source, h)
         else:
             axes = self._axes(xp, nodes.axes, self.reach, GRID_BOOST)
-        scaled = blur(spread.fields, axes, request.terms).reshape(len(request.terms), -1)
+        fields = self._mixed(xp, spread)
+        if (wanted := self.layers.numbers(nodes.keys)) is not None:
+            fields = fields.mapped(
+                lambda field: field.reshape(*self.source.shape, -1).take(xp.asarray(wanted), axis=-1)
+            )
+        scaled = blur(fields, axes, request.terms).reshape(len(request.terms), -1)
         floor = self._floor(log_scale) + self._copies * self.total_weight * 1e-300 * math.exp(-log_scale - margin)
         # A light point's window underflows where a far node needs it most.
         if self.lightest * request.window.magnitudes.least < (1e-10 if self.single else 1e-200):
             floor += self._copies * self.pairs.count * self._underflow * math.exp(-log_scale)
         sums = self._estimated(backend, scaled, log_scale, floor)
         for numbers, queries in nodes.batches() if spread.rest else ():
-            self._add_rest(
-                spread.rest, sums, numbers, (change.queries(xp, queries) if change else queries).coordinates, None
-            )
+            self._add_rest(spread.rest, sums, numbers, change.queries(xp, queries) if change else queries, None)
         if change:
             self._add_drift(
                 sums, float(np.abs(change.extent(*np.transpose([axis[[0, -1]] for axis in nodes.axes]))).max())
@@ -191,6 +231,16 @@ class Lattice:
         each = math.exp(-0.5 * self.reach**2 - log_scale) * max(self.reach, 1) ** self.request.order
         return self._copies * self.total_weight * each
 
+    def _mixed(self, xp: Any, spread: Spread) -> Fields:
+        """Return the fields with their layers mixed as queries see them, and moved behind the lattice's axes."""
+        fields = Fields({term.value: spread.fields[term.value] for term in self.request.terms})
+        for affinity in (
+            *self.request.window.affinities,
+            *[Affinity.apart(self.layers.groups)] * bool(self.layers.groups),
+        ):
+            fields = fields.mapped(functools.partial(affinity.mixed, xp))
+        return fields
+
     def _axes(self, xp: Any, targets: Sequence[Any], reach: float, boost: float = 0.0) -> list[AxisBlur]:
         return [
             AxisBlur(xp, self.source, target, k, float(h), reach, self.tail, boost, self.mirrors)
@@ -207,8 +257,8 @@ class Lattice:
             sums.error += floor / known_magnitudes(xp, sums, request, request.window.magnitudes.least)
         return sums
 
-    def _add_rest(self, parts: Gathered, sums: Sums, index: Array | None, x: Array, skipped: Array | None) -> None:
-        """Add the rows outside the spread at ``x``. No mirror brings one nearer to a query, though a period may."""
+    def _add_rest(self, parts: Gathered, sums: Sums, index: Array | None, at: Queries, skipped: Array | None) -> None:
+        """Add the rows outside the spread. No mirror brings one nearer to a query, though a period may."""
         if not parts:
             return
         rest, domain, reach = (
@@ -216,49 +266,12 @@ class Lattice:
             self.pairs.geometry.domain,
             self.reach * self.request.window.bandwidth,
         )
-        xp, wraps = rest.xp, domain.periodic if domain else np.zeros(len(reach), bool)
+        x, xp, wraps = at.coordinates, rest.xp, domain.periodic if domain else np.zeros(len(reach), bool)
         near = xp.ones(len(x), dtype=bool) if wraps.any() else self.source.outside(x, xp, reach)
         for k in np.flatnonzero(~wraps).tolist():
             near &= (x[:, k] > rest.low[k] - reach[k]) & (x[:, k] < rest.high[k] + reach[k])
         if len(near := xp.flatnonzero(near if skipped is None else near & ~skipped)):
             known = sums.take(index := near if index is None else index[near])
-            queries = Queries(
-                x.take(near, axis=0), log_floor=known.log_total(xp) + math.log(FLOOR_SHARE if domain else 1)
-            )
+            queries = replace(at.take(near), log_floor=known.log_total(xp) + math.log(FLOOR_SHARE if domain else 1))
             [more] = replace(self.pairs, count=len(rest)).fast(rest, queries, [self.request])
             sums.put(index, known.plus(as_part(xp, more, self.request)))
-
-    def _leave_out(self, sums: Sums, queries: Queries, rows: Sample) -> None:
-        """Subtract each query's row and its images. The error stays, so a query with little else to show misses."""
-        xp, request = rows.xp, self.request
-        if queries.own and not self.mirrors:
-            factors = [[1.0] + [0.0] * request.order] * len(self.source.steps)
-        else:
-            factors = [self._own_moments(queries, rows, k) for k in range(len(self.source.steps))]
-        for total, term in zip(sums.scaled, request.terms, strict=True):
-            if not (queries.own and term.axes and not self.mirrors):
-                total -= math.prod(powers[term.axes.count(k)] for k, powers in enumerate(factors)) * rows.amounts(
-                    term.value
-                )
-        if request.keeps_digits:
-            # The row's own value was rounded with the sum, and may swamp it. The estimate has room for a few times.
-            size = functools.reduce(xp.maximum, (abs(rows.amounts(term.value)) for term in request.terms if term.value))
-            excess = xp.maximum(size / known_magnitudes(xp, sums, request, request.window.magnitudes.usual) / 6 - 1, 0)
-            sums.error += math.prod(powers[0] for powers in factors) * excess * relative_error(request, request.single)
-
-    def _own_moments(self, queries: Queries, rows: Sample, k: int) -> list[Array]:
-        """Return, for each power, the sum of ``u^power G(u)`` along axis k over the images of each query's row."""
-        xp, h, q, x = rows.xp, float(self.request.window.bandwidth[k]), queries.coordinates, rows.coordinates
-        offsets = (x - q) @ xp.asarray(self.change.matrix[:, k]) if self.change else x[:, k] - q[:, k]
-        images = [(1.0, offsets)]
-        if (domain := self.pairs.geometry.domain) and k in domain.columns:
-            maps = zip(*domain.images(k, self.reach * h), strict=True)
-            images += [(sign, x[:, k] - (float(sign) * q[:, k] + float(offset))) for sign, offset in maps]
-        moments: list[Array] = [0.0] * (self.request.order + 1)
-        for sign, offsets in images:
-            u = xp.clip(offsets * (float(sign) / h), -37, 37)
-            weights = xp.exp(-0.5 * u * u)
-            moments = [
-                moment + weights * u**power if power else moment + weights for power, moment in enumerate(moments)
-            ]
-        return moments
