@@ -117,13 +117,14 @@ def statsmodels_rows(n=2000):
 
     X, y = table(n, levels := (5, 4))
     kinds, h = ["linear"] * 2 + ["nominal", "ordinal"], [0.3, 0.4, 0.2, 0.5]
+    same = {"ukertype": "aitchison_aitken_reg", "okertype": "wangryzin_reg"}
     # Aitchison and Aitken give λ / (levels − 1) to each other level, and 1 − λ to a row's own.
     aitken = [0.3, 0.4, 0.8 / 1.8, 1.5 / 2.5]
     with warnings.catch_warnings(action="ignore"):
         pairs = {
             "regression": (
                 KernelRegression(h, scales=kinds, rtol=1e-10).fit(X, y).predict(X[:200]),
-                KernelReg(y, X, "ccuo", "lc", h).fit(X[:200])[0],
+                KernelReg(y, X, "ccuo", "lc", h, **same).fit(X[:200])[0],
             ),
             "density": (
                 KernelDensity(h, scales=scales(levels), rtol=1e-10).fit(X).pdf(X[:200]),
@@ -138,7 +139,7 @@ def statsmodels_rows(n=2000):
             error = abs(ours - theirs).max() / abs(theirs).max()
             yield Row(f"Agreement with statsmodels' {name}", error=error, met=error < 1e-9)
         seconds, model = timed(lambda: KernelRegression(scales=scales(levels), backend="numpy").fit(X, y), budget=3)
-        peer_seconds, peer = timed(lambda: KernelReg(y, X, "ccuu", reg_type="lc", bw="cv_ls"), warm=False)
+        peer_seconds, peer = timed(lambda: KernelReg(y, X, "ccuu", reg_type="lc", bw="cv_ls", **same), warm=False)
     ours, theirs = model.cv_scores([model.bandwidth_, np.clip(abs(peer.bw), 0, [np.inf, np.inf, 1, 1])])
     case = f"Regression, n = {n:,}, levels {levels}, all bandwidths chosen"
     yield Row(case, seconds, "statsmodels", peer_seconds, 20, note=f"score {ours:.5f} against {theirs:.5f}")

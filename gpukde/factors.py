@@ -36,6 +36,10 @@ class Affinity(NamedTuple):
         """Return the affinity that leaves a query's own group out."""
         return Affinity(groups, same=-math.inf)
 
+    @property
+    def is_pooled(self) -> bool:
+        return not (self.same or self.other) if self.table is None else not self.table.any()
+
     def logs(self, xp: Any, of_rows: Any, of_queries: Any) -> Any:
         """Return the log weights between keys that broadcast."""
         if self.table is None:

@@ -81,6 +81,18 @@ def test_the_loss_decides_the_predictor(example):
     assert_allclose([figures["equal costs"], figures["a miss costs 10"]], [[0.25, 0.07], [0.04, 0.35]], atol=0.1)
 
 
+def test_the_wage_equation_pools_the_region(example):
+    figures = example("wage_equation", n=1500)
+    assert figures["error"] < 0.07
+    assert figures["region"] > 0.5 > 0.2 > figures["schooling"]
+
+
+def test_the_conditional_density_has_two_branches(example):
+    figures = example("conditional_density")
+    assert figures["branch"] == pytest.approx(0.5 / (0.25 * np.sqrt(2 * np.pi)), rel=0.3)
+    assert figures["between"] < 0.01
+
+
 def test_the_gallery_shows_every_example():
     gallery = (ROOT / "docs" / "gallery.md").read_text()
     for script in (ROOT / "examples").glob("*.py"):

@@ -232,6 +232,20 @@ def test_three_thousand_levels_take_the_lattice(paths, rng, scale):
     assert "lattice" in paths()
 
 
+@pytest.mark.parametrize(("smoothing", "group_size"), [(0.01, None), (0, 3)])
+def test_levels_too_many_for_layers_are_met_one_at_a_time(paths, rng, smoothing, group_size):
+    X, levels, y = rng.normal(size=(60_000, 2)), rng.integers(0, [900, 2], (60_000, 2)), rng.normal(size=60_000)
+    labels = np.arange(60_000) // (group_size or 1)
+    multiples = ([smoothing, 0.5] ** (levels[:30, None] != levels)).prod(axis=2) * (labels[:30, None] != labels)
+    weights = np.exp(oracle.log_weights(X[:30], X, 0.15)) * multiples
+    model = KernelRegression([0.15, 0.15, smoothing, 0.5], scales=["linear"] * 2 + ["nominal"] * 2)
+
+    found = model.fit(np.c_[X, levels], y, groups=group_size and labels).loo_predict()
+
+    assert_allclose(found[:30], weights @ y / weights.sum(axis=1), atol=1e-5)
+    assert "levels" in paths()
+
+
 @pytest.mark.parametrize("path", ["lattice", "tiles"])
 def test_rows_outside_the_lattice_and_groups_that_fill_their_windows(backend, take_path, rng, path):
     groups = np.arange(600) // 6

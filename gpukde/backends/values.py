@@ -121,6 +121,7 @@ class Comparison(NamedTuple):
 def comparisons(rows: Any, queries: Queries, window: Window) -> list[Comparison]:
     """Return what multiplies a pair's weight: the window's factors, and zero in the query's own group."""
     found = [Comparison(each, rows.keys[:, k], queries.keys[:, k]) for k, each in enumerate(window.affinities)]  # type: ignore[index]
+    found = [each for each in found if not each.affinity.is_pooled]
     return found if queries.groups is None else [*found, Comparison(Affinity.apart(), rows.groups, queries.groups)]
 
 

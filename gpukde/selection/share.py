@@ -31,7 +31,9 @@ def affordable_rows(problem: Problem, evaluations: float) -> int:
     rows = math.sqrt(seconds / (costs.pair * (0.8 + 0.2 * fields) + d * costs.pair_axis))
     if d < 3 and not problem.by_distances:
         # A search takes in windows too narrow for a lattice, whose sums cost about as much as ordering the rows.
-        rows = max(rows, seconds / (d * costs.ordered_point * (0.8 + 0.2 * fields)))
+        # With a layer for each cell, more of them are.
+        cells = math.prod(problem.factors.sizes) if problem.factors else 1
+        rows = max(rows, seconds / (d * costs.ordered_point * (0.8 + 0.2 * fields) * math.sqrt(min(cells, 1e6))))
     return max(int(rows), LEAST_ROWS)
 
 

@@ -51,14 +51,31 @@ def for_all_rows(
         def score(tried: np.ndarray) -> float:
             return float(scores(tested, [resized(selection.bandwidth, widths * tried)])[0])
 
-        least = score(multiples)
         moves = [np.where(np.arange(len(widths)) == k, factor**2, 1.0) for k in range(d, len(widths))]
-        for move in [*moves, np.where(is_column & active, factor**0.5, 1.0)]:
-            for step in (1 / move, move):
-                while not np.allclose(
-                    tried := np.clip(multiples * step, space.floors / widths, space.ceilings / widths), multiples
-                ):
-                    if not (found := score(tried)) < least - CONVINCING_ROWS * abs(least) / min(count, len(rows)):
-                        break
-                    multiples, least = tried, found
+        moves.insert(0, np.where(is_column & active, factor**0.5, 1.0))
+        limits = space.floors / widths, space.ceilings / widths
+        multiples = _walked(score, multiples, moves, limits, CONVINCING_ROWS / min(count, len(rows)))
     return replace(selection.scaled(multiples, space.floors), subsample=len(share))
+
+
+def _walked(
+    score: Callable[[np.ndarray], float],
+    start: np.ndarray,
+    moves: list[np.ndarray],
+    limits: tuple[np.ndarray, np.ndarray],
+    gain: float,
+) -> np.ndarray:
+    """Repeat each move, or undo it, while the score falls. Keep the result if that gains this share of the score."""
+    least = score(start)
+    for move in moves:
+        for step in (1 / move, move):
+            point, found = start, least
+            while (
+                not np.allclose(tried := np.clip(point * step, *limits), point, atol=0)
+                and (new := score(tried)) < found
+            ):
+                point, found = tried, new
+            if point is not start:
+                start, least = (point, found) if found < least * (1 - gain) else (start, least)
+                break
+    return start

@@ -1,7 +1,6 @@
 """A density's mean over each cell of a grid, for grids too coarse for its values at the nodes to stand for it."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from gpukde.factors import flat_index
 from gpukde.geometry.domain import Domain
 from gpukde.kernels import Tabulated
 from gpukde.rows import Sample
+from gpukde.rows.members import Members
 from gpukde.statistics.distribution import TIGHTEST_TOLERANCE, Distribution
 from gpukde.sums import Array, Nodes, Plan
 from gpukde.sums.cumulative.cells import normal_cell_masses
@@ -94,10 +94,9 @@ def _part_masses(rows: Sample, window: Window, domain: Domain | None, edges: lis
         masses[0] = _masses(plain, domain, edges, rtol, rows)
     elif len(rows):
         cells = flat_index(list(rows.keys.T), sizes)  # type: ignore[union-attr]
-        order, ends = xp.argsort(cells), [0, *xp.cumsum(xp.bincount(cells)).tolist()]
-        for cell, (start, stop) in enumerate(itertools.pairwise(ends)):
-            if stop > start:
-                masses[cell] = _masses(plain, domain, edges, rtol, rows.take(order[start:stop]), len(rows))
+        for cell, index in enumerate(Members.by(xp, cells).each()):
+            if len(index):
+                masses[cell] = _masses(plain, domain, edges, rtol, rows.take(index), len(rows))
     return Fields({0: masses.reshape(*sizes, *masses.shape[1:])})
 
 

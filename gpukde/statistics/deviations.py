@@ -12,6 +12,7 @@ import numpy as np
 from gpukde.bandwidth import Window
 from gpukde.kernels import Tabulated
 from gpukde.progress import progress
+from gpukde.rows.members import Members
 from gpukde.sums import Array, Plan, Queries, Sums, Targets, Term
 
 LOG_PART_SPAN = 600.0
@@ -93,8 +94,7 @@ class Grouped:
         count = int(ranks.max()) + 1
         signs = xp.asarray(np.random.default_rng(SEED).choice([-1.0, 1.0], count))
         signed, buckets = rows.with_values((residuals * signs[ranks])[None]), ranks % MOST_BUCKETS
-        order, ends = xp.argsort(buckets), [0, *xp.cumsum(xp.bincount(buckets)).tolist()]
-        self.plan, self.buckets = plan, [signed.take(order[a:b]) for a, b in itertools.pairwise(ends)]
+        self.plan, self.buckets = plan, list(map(signed.take, Members.by(xp, buckets).each()))
 
     def deviations(
         self, window: Window, targets: Targets, rtol: float, sums: Sums, forms: Sequence[Form]

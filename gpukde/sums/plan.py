@@ -23,6 +23,7 @@ from gpukde.sums.neighbours.search import Searcher, distinct_queries
 from gpukde.sums.nodes import Nodes, Targets
 from gpukde.sums.paths.lattice import outskirts
 from gpukde.sums.paths.lattice.path import LatticePath
+from gpukde.sums.paths.levels import by_levels
 from gpukde.sums.paths.magnitudes import as_part
 from gpukde.sums.paths.pairs import Pairs
 
@@ -88,7 +89,7 @@ class Plan:
 
     @property
     def pairs(self) -> Pairs:
-        return Pairs(self.geometry, len(self), Plan)
+        return Pairs(self.geometry, len(self), functools.partial(Plan, geometry=Geometry(groups=self.geometry.groups)))
 
     @property
     def lattice(self) -> LatticePath:
@@ -174,6 +175,8 @@ class Plan:
                 yield index, self.careful(sized[index], request, "direct")
             elif sums := self.lattice.at_points(queries, request):
                 yield index, self._settled(sums, queries, request)
+            elif sums := by_levels(self, queries, request):
+                yield index, sums
             else:
                 if group and not self.pairs.share_a_pass([*group.values(), request]):
                     yield from self._by_pairs(queries, group)

@@ -105,7 +105,7 @@ class ByImages:
             * (1 - 1e-14)
             * (request.window.bandwidth.ndim == 1 and not request.window.mixing)
         )
-        reach = xp.sqrt(self._reach(request, known - math.log(MOST_IMAGES))) * (1 + 1e-14)
+        reach = xp.sqrt(xp.maximum(self._reach(request, known - math.log(MOST_IMAGES)), 0)) * (1 + 1e-14)
         return within(nearest, reach, known - math.log(16 * MOST_IMAGES))
 
 

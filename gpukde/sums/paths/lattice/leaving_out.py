@@ -5,7 +5,6 @@ The error stays as it was, so a query with little else to show misses, and the c
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from gpukde.backends.values import Array, Queries, Request, Sums, comparisons, l
 from gpukde.geometry import Geometry
 from gpukde.geometry.whitening import Whitening
 from gpukde.rows import Sample
+from gpukde.rows.members import Members
 from gpukde.sums.cumulative.pairs import block_numbers
 from gpukde.sums.paths.lattice.design import relative_error
 from gpukde.sums.paths.magnitudes import known_magnitudes
@@ -21,37 +21,9 @@ from gpukde.sums.paths.magnitudes import known_magnitudes
 PASSES_A_PAIR = 4
 
 
-class Members(NamedTuple):
-    """``order`` lists the rows by group. Group g has ``sizes[g]`` of them, from ``starts[g]`` on."""
-
-    order: Array
-    starts: Array
-    sizes: Array
-
-    @staticmethod
-    def of(rows: Sample, groups: int) -> "Members":
-        def make() -> Members:
-            sizes = rows.xp.bincount(rows.groups, minlength=groups)
-            return Members(rows.xp.argsort(rows.groups), rows.xp.cumsum(sizes) - sizes, sizes)
-
-        return rows.keep("members", make)
-
-    def pairs(self, xp: Any, groups: Array, numbers: int) -> Iterator[tuple[Any, Array, Array]]:
-        """Yield some queries, a (w, queries) block of their groups' rows, and which of those are no padding."""
-        starts, sizes, done = self.starts[groups], self.sizes[groups], 0
-        longest = int(sizes.max())
-        while done < longest:
-            active = xp.flatnonzero(sizes > done)
-            width = min(longest - done, max(8, numbers // len(active)))
-            slots, step, done = xp.arange(done, done + width)[:, None], max(1, numbers // width), done + width
-            for first in range(0, len(active), step):
-                some = active[first : first + step]
-                yield some, self.order[xp.minimum(starts[some] + slots, len(self.order) - 1)], slots < sizes[some]
-
-
 def subtracting_cost(rows: Sample, queries: Queries, groups: int) -> float:
     """Return the seconds for taking the queries' groups off, pair by pair."""
-    costs, sizes = rows.backend.costs, Members.of(rows, groups).sizes
+    costs, sizes = rows.backend.costs, _members(rows, groups).sizes
     pairs = float(sizes[queries.groups].sum())
     return pairs * PASSES_A_PAIR * (1 + len(rows.low)) * costs.lattice_node / 2
 
@@ -71,7 +43,7 @@ class Leaving(NamedTuple):
             sizes = self._take_off(sums.scaled, queries, rows, slice(None) if queries.own else queries.exclude)
         else:
             sizes, asked = xp.zeros(len(queries)), replace(queries, groups=None, own=False)
-            for some, members, real in Members.of(rows, self.geometry.groups).pairs(
+            for some, members, real in _members(rows, self.geometry.groups).pairs(
                 xp, queries.groups, block_numbers(rows)
             ):
                 scaled = sums.scaled[:, some]
@@ -125,3 +97,7 @@ class Leaving(NamedTuple):
                 powers.append(powers[-1] * u)
             moments = [a + b for a, b in zip(moments, powers, strict=True)] if moments else powers
         return moments
+
+
+def _members(rows: Sample, groups: int) -> Members:
+    return rows.keep("members", lambda: Members.by(rows.xp, rows.groups, groups))

@@ -108,6 +108,9 @@ class Pricing:
         """For a sum over all pairs of the sample, the spread is its own gather."""
         return self._if_worthwhile(self._choice(self.usual, len(self.points), None, None, 0.0), len(self.points))
 
+    def by_tiles(self, m: int) -> float:
+        return self._tile_cost(m, float(self.points.crowding(TILE_BOX * self.h).mean()))
+
     def _farthest_node(self, axes: Sequence[np.ndarray], change: Whitening | None) -> float:
         ticks = [axis[np.linspace(0, len(axis) - 1, 7).astype(int)] for axis in axes]
         nodes = np.stack(np.meshgrid(*ticks), axis=-1).reshape(-1, self.d)
@@ -160,7 +163,7 @@ class Pricing:
         box = TILE_BOX * self.h
         if choice.cost < self._tile_cost(m, self.points.least_crowding(box)):
             return choice
-        return choice if choice.cost < self._tile_cost(m, float(self.points.crowding(box).mean())) else None
+        return choice if choice.cost < self.by_tiles(m) else None
 
     def _layout(self, sketch: Sketch, wanted: Design, steps: np.ndarray, others: int, modest: float) -> Layout | None:
         """Return the whole extent if its cost is ``modest``, else the cheaper of it and the dense parts."""

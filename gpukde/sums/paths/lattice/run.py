@@ -30,14 +30,19 @@ GRID_BOOST = 100.0
 
 
 class Layers(NamedTuple):
-    """A lattice has a layer for each combination of the factors' keys, and of so many ``groups`` if they are apart."""
+    """A lattice has a layer for each combination of the factors' keys, and of so many ``groups`` if they are apart.
+
+    A key that is pooled counts as one of a single value.
+    """
 
     sizes: tuple[int, ...] = ()
     groups: int = 0
 
     @staticmethod
     def of(request: Request, groups: int) -> "Layers":
-        return Layers(tuple(affinity.size for affinity in request.window.affinities), groups)
+        return Layers(
+            tuple(1 if affinity.is_pooled else affinity.size for affinity in request.window.affinities), groups
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,7 +50,7 @@ class Layers(NamedTuple):
 
     def numbers(self, keys: Array | None, groups: Array | None = None) -> Array | None:
         """Return the layer of each row or query."""
-        columns = [keys[:, k] for k in range(len(self.sizes))] + [groups] * bool(self.groups)  # type: ignore[index]
+        columns = [keys[:, k] * (size > 1) for k, size in enumerate(self.sizes)] + [groups] * bool(self.groups)  # type: ignore[index]
         return flat_index(columns, self.shape) if columns else None
 
 
@@ -238,7 +243,7 @@ class Lattice:
             *self.request.window.affinities,
             *[Affinity.apart(self.layers.groups)] * bool(self.layers.groups),
         ):
-            fields = fields.mapped(functools.partial(affinity.mixed, xp))
+            fields = fields.mapped(functools.partial((Affinity(1) if affinity.is_pooled else affinity).mixed, xp))
         return fields
 
     def _axes(self, xp: Any, targets: Sequence[Any], reach: float, boost: float = 0.0) -> list[AxisBlur]:
