@@ -10,7 +10,7 @@ import numpy as np
 from gpukde.backends.protocol import Backend
 from gpukde.columns import Given, as_levels, given_columns, in_order, is_numeric
 from gpukde.factors import MOST_ORDINAL_LEVELS
-from gpukde.frames import column_names
+from gpukde.frames import as_frame, column_names
 from gpukde.geometry.domain import listed_settings
 from gpukde.geometry.scale import KINDS, Scale
 from gpukde.geometry.scales import Scales
@@ -24,7 +24,9 @@ def read_scales(X: Any, setting: Any, periods: Any, names: Sequence[str] | None)
 
     Only `completed` knows the levels of a numeric table, which may lie on a device or in chunks.
     """
-    if is_numeric(X) or not (found := given_columns(X, "X")):
+    # Float64 would merge identifiers of over 53 bits.
+    may_name = setting is not None and (as_frame(X) is not None or (type(X) is np.ndarray and X.dtype.kind in "iu"))
+    if (is_numeric(X) and not may_name) or not (found := given_columns(X, "X")):
         if setting is None:
             return [], X
         scales, numbers = _asked(setting, _width(X, "X"), names), X
@@ -92,7 +94,7 @@ def _of_numbers(scale: Scale, label: str) -> Scale:
 def _of_column(column: Given, asked: Scale | None, label: str) -> tuple[Scale, np.ndarray]:
     scale = asked or Scale(column.factor or "linear")
     if not scale.is_factor:
-        return _of_numbers(replace(scale, time=column.time), label), column.numbers("X")
+        return _of_numbers(replace(scale, time=column.time or scale.time), label), column.numbers("X")
     (found, places), declared = column.distinct(), column.declared
     # An ordinal level that no row has still lies between its neighbours.
     if declared is not None and scale.kind == "nominal":
