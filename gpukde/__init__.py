@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from gpukde.fitting.empty_windows import EmptyWindowWarning as EmptyWindowWarning
     from gpukde.grid import Grid as Grid
     from gpukde.metrics import Minkowski as Minkowski
+    from gpukde.metrics import Sphere as Sphere
     from gpukde.neighbors import KNeighborsClassifier as KNeighborsClassifier
     from gpukde.neighbors import KNeighborsRegressor as KNeighborsRegressor
     from gpukde.plain_sum import kernel_sum as kernel_sum
     from gpukde.quantile import KernelQuantileRegression as KernelQuantileRegression
+    from gpukde.region import Region as Region
     from gpukde.regression import KernelRegression as KernelRegression
     from gpukde.selection import SelectionWarning as SelectionWarning
 
@@ -39,7 +41,9 @@ _HOMES = {
     "Minkowski": "metrics",
     "NaiveDensity": "empirical",
     "Nearest": "bandwidth",
+    "Region": "region",
     "SelectionWarning": "selection",
+    "Sphere": "metrics",
     "kernel_sum": "plain_sum",
 }
 _SUBMODULES = ("curves", "dimension", "plot")

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpukde.factors import Affinity, Mixing
-from gpukde.kernels import Gaussian, Profile, Scaled, Tabulated, log_mass
+from gpukde.kernels import Gaussian, Profile, Scaled, Tabulated, log_mass, share_within
 from gpukde.names import as_lists
 
 
@@ -104,7 +104,8 @@ class Window:
     ``bandwidth`` has shape (d,), or (d, d) for a covariance matrix. Backends see the first form only.
     The smaller the ``magnitudes``, the farther its tails are followed. With ``neighbours = k``, the bandwidth is in
     units of the radius midway between a query's k-th distance and the next larger one. ``mixing`` multiplies the
-    weight by that of the factors, which are no part of x.
+    weight by that of the factors, which are no part of x. With a ``sphere``, the first three coordinates lie on one
+    of that radius.
     """
 
     profile: Profile
@@ -113,6 +114,7 @@ class Window:
     magnitudes: Magnitudes = field(default=Magnitudes(), kw_only=True)
     neighbours: int = field(default=0, kw_only=True)
     mixing: Mixing | None = field(default=None, kw_only=True)
+    sphere: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.bandwidth.ndim == 2 and np.count_nonzero(self.bandwidth) == len(self.bandwidth):
@@ -152,7 +154,14 @@ class Window:
         over_levels = self.mixing.log_total if self.mixing else 0.0
         if self.mixing and self.mixing.factors.alone:
             return over_levels
-        return log_determinant(self.bandwidth) + log_mass(self.profile, len(self.bandwidth), self.p) + over_levels
+        widths = self.bandwidth[1:] if self.sphere else self.bandwidth
+        if self.sphere:
+            # The area within a chord is the plane's, up to the diameter.
+            over_levels += math.log(share_within(self.profile, len(widths), np.array(2 * self.sphere / widths[0])))
+        return log_determinant(widths) + log_mass(self.profile, len(widths), self.p) + over_levels
+
+    def scaled(self, factor: float) -> "Window":
+        return replace(self, bandwidth=scale_bandwidth(self.bandwidth, factor))
 
     def with_part(self, part: Scaled, form: Literal["squared", "convolved"]) -> "Window":
         """Return the window of a function derived from this one's kernel, such as its square."""

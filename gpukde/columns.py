@@ -37,9 +37,17 @@ class Given(NamedTuple):
     @property
     def declared(self) -> list[Any] | None:
         """The categories of an ordered column."""
-        if not (isinstance(self.values, nw.Series) and nw.is_ordered_categorical(self.values)):
+        if not isinstance(series := self.values, nw.Series) or not self.is_categorical:
             return None
-        return self.values.cat.get_categories().to_list()
+        if hasattr(getattr(series.to_native(), "dtype", None), "pyarrow_dtype"):
+            series = nw.from_native(series.to_native().array.__arrow_array__(), series_only=True)
+        if not nw.is_ordered_categorical(series):
+            return None
+        return series.cat.get_categories().to_list()
+
+    @property
+    def is_categorical(self) -> bool:
+        return isinstance(self.values, nw.Series) and self.values.dtype in (nw.Categorical, nw.Enum)
 
     def numbers(self, name: str) -> np.ndarray:
         """Return numbers, or times as microseconds."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpukde.dlpack import host_array
 from gpukde.names import as_lists
+from gpukde.raster import write_raster
 
 CLUSTER_VALUES = 5
 
@@ -18,18 +19,26 @@ class Grid:
 
     ``axes`` are NumPy arrays of numbers, times or levels, and ``names`` their columns' names. ``values`` has one
     further, last axis where there are several responses. If ``averaged``, each is a density's mean over the cell
-    about that point.
+    about that point. If ``on_sphere``, the first two axes are longitude and latitude.
     """
 
     axes: tuple[np.ndarray, ...]
     values: Any
     names: tuple[str, ...]
     averaged: bool = False
+    on_sphere: bool = False
 
     def __repr__(self) -> str:
         ends = ([f"{end:g}" if isinstance(end, float) else str(end) for end in axis[[0, -1]]] for axis in self.axes)
         spans = (f"{name}: {' to '.join(pair)}" for name, pair in zip(self.names, ends, strict=True))
         return f"Grid({', '.join(spans)}, shape={tuple(self.values.shape)}{', averaged' * self.averaged})"
+
+    def to_raster(self, path: Any, crs: Any = None) -> None:
+        """Write a GeoTIFF whose pixels are centred on the first two axes, with a band for each entry along any others.
+
+        ``crs`` names their coordinate system, such as "EPSG:32736". On a sphere it is EPSG:4326.
+        """
+        write_raster(path, self.axes[:2], host_array(self.values), crs, self.on_sphere)
 
     def to_xarray(self) -> Any:
         """Return an ``xarray.DataArray`` on the host, with one named coordinate per axis."""

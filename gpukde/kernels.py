@@ -127,13 +127,27 @@ _LINE_CONVOLUTIONS = {
 
 def get_kernel(name: object) -> Kernel:
     if not isinstance(name, str) or name not in KERNELS:
-        raise ValueError(f"kernel must be one of {list(KERNELS)}, got {name!r}.")
+        ours = {"tophat": "rectangular", "uniform": "rectangular", "linear": "triangular", "quartic": "biweight"}
+        hint = f" Use {ours[str(name)]!r}." if str(name) in ours else ""
+        raise ValueError(f"kernel must be one of {list(KERNELS)}, got {name!r}.{hint}")
     return KERNELS[name]
 
 
 def log_mass(kernel: Kernel, d: int, p: float = 2.0) -> float:
     """Return ``log c``, the integral of the profile over R^d under the norm with exponent ``p``."""
     return math.log(d) + log_ball_volume(d, p) + kernel.log_radial_moment(d)
+
+
+def share_within(kernel: Kernel, d: int, radii: np.ndarray) -> np.ndarray:
+    """Return the share of a Euclidean kernel's mass in d columns whose first two lie within each radius."""
+    if isinstance(kernel, Gaussian):
+        return -np.expm1(-0.5 * radii**2)
+    nodes, weights = np.polynomial.legendre.leggauss(200)
+    # The mass outside lies at distances s past the radius, in directions whose share is a beta tail.
+    edge = np.minimum(radii, 1)[..., None]
+    s = edge + (1 - edge) * ((nodes + 1) / 2) ** 2
+    outside = kernel(s) * s ** (d - 1) * (1 - (edge / s) ** 2) ** (d / 2 - 1) * (1 - edge) * (nodes + 1) / 2
+    return 1 - outside @ weights / math.exp(kernel.log_radial_moment(d))
 
 
 def log_roughness(kernel: Kernel, d: int, p: float = 2.0) -> float:

@@ -1,4 +1,4 @@
-"""Minkowski norms."""
+"""Minkowski norms, and the sphere."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,15 @@ from numbers import Real
 
 LARGEST_EXPONENT = 32
 NAMED_EXPONENTS = {"euclidean": 2.0, "manhattan": 1.0, "chebyshev": math.inf}
+# What scikit-learn and SciPy call ours.
+OTHER_NAMES = {
+    "l1": "'manhattan'",
+    "cityblock": "'manhattan'",
+    "l2": "'euclidean'",
+    "infinity": "'chebyshev'",
+    "minkowski": "Minkowski(p)",
+    "haversine": "Sphere(), which takes longitude and then latitude, in degrees",
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,25 @@ class Minkowski:
             )
 
 
+@dataclass(frozen=True)
+class Sphere:
+    """The first two columns are longitude and latitude, in degrees. They share one bandwidth, in the radius's unit.
+
+    The default is the Earth's mean radius in km. A kernel is taken of the chord between two places.
+    """
+
+    radius: float = 6371.0088
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.radius, Real) and 1e-100 < float(self.radius) < 1e100):
+            raise ValueError(f"Sphere(radius) needs a positive number, got {self.radius!r}.")
+
+
+def our_word(metric: object) -> str:
+    """Return a sentence for the end of an error, if this is another library's name for a metric of ours."""
+    return f" Use {OTHER_NAMES[metric]}." if isinstance(metric, str) and metric in OTHER_NAMES else ""
+
+
 def is_norm(metric: object) -> bool:
     return isinstance(metric, Minkowski) or (isinstance(metric, str) and metric in NAMED_EXPONENTS)
 
@@ -29,7 +57,9 @@ def is_norm(metric: object) -> bool:
 def norm_exponent(metric: object) -> float:
     """Return the ``p`` of a norm, given by name or as a `Minkowski`."""
     if not is_norm(metric):
-        raise ValueError(f"metric must be one of {list(NAMED_EXPONENTS)} or Minkowski(p), got {metric!r}.")
+        raise ValueError(
+            f"metric must be one of {list(NAMED_EXPONENTS)} or Minkowski(p), got {metric!r}.{our_word(metric)}"
+        )
     return float(metric.p) if isinstance(metric, Minkowski) else NAMED_EXPONENTS[str(metric)]
 
 

@@ -16,10 +16,16 @@ def describe_columns(chosen: Iterable[bool], names: Sequence[str] | None) -> str
     return " and ".join(filter(None, [", ".join(listed[:-1]), listed[-1]]))
 
 
+def needs_gradient(array: Any) -> bool:
+    return getattr(array, "requires_grad", False) is True and sys.modules["torch"].is_grad_enabled()
+
+
 def refuse_gradient(array: Any, name: str) -> None:
     """Results are no part of PyTorch's graph, so ``backward()`` would silently leave this path out."""
-    if getattr(array, "requires_grad", False) is True and sys.modules["torch"].is_grad_enabled():
-        raise ValueError(f"{name} requires a gradient, and gpukde gives none. Call detach() on it, or use no_grad().")
+    if needs_gradient(array):
+        raise ValueError(
+            f"{name} requires a gradient, and this call gives none. Call detach() on it, or use no_grad()."
+        )
     if type(array).__name__.endswith("Tracer"):
         raise ValueError(f"{name} is being traced by JAX. Call gpukde outside jit, grad and vmap.")
 

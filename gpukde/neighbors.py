@@ -13,6 +13,7 @@ from gpukde.fitting.estimator import Estimator
 from gpukde.fitting.job import Job
 from gpukde.fitting.model import Model
 from gpukde.fitting.training import Training
+from gpukde.geometry.sphere import arcs
 from gpukde.grid import Grid
 from gpukde.quantile import check_quantile, pinball_d2
 from gpukde.statistics.counts import COSTLY_REACH, check_count, choose_count
@@ -49,7 +50,10 @@ class _Neighbours(Estimator):
             queries, copies = distinct_queries(model.backend, queries)
             distances, rows = (part[copies] for part in ranked(model.plan.searcher, queries, k))
             rows = rows if model.dropped is None else model.xp.asarray(model.kept_rows())[rows]
-            distances = distances / scales_of(model).along[0].width_unit
+            scales = scales_of(model)
+            distances = (
+                arcs(model.xp, scales.sphere, distances) if scales.sphere else distances / scales.along[0].width_unit
+            )
             return (distances, rows) if return_distance else rows
 
         job = Job(finish, numbers=k)

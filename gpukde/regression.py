@@ -1,7 +1,7 @@
 """Kernel regression."""
 
-import math
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from sklearn.base import MultiOutputMixin
 
 from gpukde.bandwidth import Window, whitening
 from gpukde.fitting import evaluate
+from gpukde.fitting.autograd import differentiable
 from gpukde.fitting.axes import scales_of
 from gpukde.fitting.empty_windows import note_empty
 from gpukde.fitting.estimator import Estimator
@@ -96,7 +97,9 @@ class KernelRegression(MultiOutputMixin, R2Mixin, Estimator):
 
         With ``return_std``, return it with its standard error, which leaves out the bias and a new row's own noise.
         """
-        return evaluate.at_rows(*self._estimates(return_std), X)
+        value = partial(evaluate.at_rows, *self._estimates(return_std))
+        # A plane's slope is not the derivative of its height.
+        return value(X) if return_std or self._model.degree else differentiable(X, value, lambda X, _: self.gradient(X))
 
     def predict_grid(self, grid: Any = None, return_std: bool = False) -> Any:
         """Return `predict` as a `Grid`, or two. ``grid`` is a number of nodes along each axis, or a list of axes."""
@@ -124,6 +127,7 @@ class KernelRegression(MultiOutputMixin, R2Mixin, Estimator):
             )
             if not return_std:
                 return _in_users_units(model, window, queries, model.xp.asarray(axes) @ fit.slopes(queries, sums))
+            refuse("slope errors", window.sphere > 0 and "sphere")
             slopes, errors = slopes_with_errors(fit, noise_of(fit), queries, axes)
             return _in_users_units(model, window, queries, slopes), _in_users_units(model, None, queries, errors)
 
@@ -207,12 +211,7 @@ def _in_users_units(model: Model, window: Window | None, queries: Queries, slope
     if window:
         _note_empty(model, window, slopes[0])
     slopes = slopes * xp.asarray(responses.scale)[:, None, None] / (1.0 if queries.radii is None else queries.radii)
-    result = xp.full((len(queries), len(slopes), len(scales.columns)), math.nan)
-    for j, k in enumerate(scales.numeric):
-        scale = scales.columns[k]
-        result[:, :, k] = (
-            slopes[:, j] * (xp.exp(scale.log_slope(xp, queries.column(j))) if scale.is_curved else scale.unit)
-        ).T
+    result = scales.gradients(xp, queries.coordinates, slopes)
     return result[:, 0] if responses.flat else result
 
 

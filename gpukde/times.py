@@ -29,6 +29,8 @@ def microseconds(values: Any) -> Any:
     if isinstance(values, np.ndarray) and values.dtype.kind == "O":
         return np.array([np.nan if value is None or value != value else microseconds(value) for value in values])
     if isinstance(values, np.ndarray | np.generic):
+        if values.dtype.name.startswith("timedelta") and values.dtype.name.endswith(("M]", "Y]")):
+            raise ValueError("Months and years have no fixed length. Give the duration in days.")
         zero: Any = np.datetime64(0, "us") if values.dtype.kind == "M" else np.timedelta64(0, "us")
         return (values - zero) / np.timedelta64(1, "us")
     if isinstance(values, datetime.time):

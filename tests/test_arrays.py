@@ -121,7 +121,7 @@ def test_a_tensor_that_needs_a_gradient_is_refused_while_gradients_are_recorded(
         monkeypatch.setitem(
             sys.modules, "torch", types.SimpleNamespace(is_grad_enabled=lambda: recording, Tensor=Tensor)
         )
-        model = KernelRegression(given["bandwidth"]).fit(given["X"], given["y"], given["sample_weight"])
+        model = KernelRegression(given["bandwidth"], degree=1).fit(given["X"], given["y"], given["sample_weight"])
         return model.predict(given["queries"])
 
     assert predict(recording=False).shape == (8,)

@@ -44,7 +44,19 @@ def test_only_the_backends_import_cupy():
     assert users == {ROOT / "gpukde/backends/cuda"}
 
 
-MATHEMATICS = {"names", "kernels", "metrics", "bandwidth", "grid", "progress", "frames", "dlpack", "factors", "times"}
+MATHEMATICS = {
+    "names",
+    "kernels",
+    "metrics",
+    "bandwidth",
+    "grid",
+    "progress",
+    "frames",
+    "dlpack",
+    "factors",
+    "times",
+    "raster",
+}
 LAYERS = [
     MATHEMATICS,
     {"backends"},
@@ -58,6 +70,7 @@ LAYERS = [
     {
         "density",
         "conditional",
+        "region",
         "regression",
         "quantile",
         "classification",

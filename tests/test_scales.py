@@ -189,7 +189,12 @@ WIDTHS = [1, 0.5, 1]
         ({"periods": {"shop": 2}}, None, None, "periods cannot be set for column 'shop'"),
         ({"periods": {"price": HOUR}}, None, None, "duration for column 'price'"),
         ({"bandwidth": gpukde.Nearest(2)}, None, None, "a factor cannot be combined with"),
-        ({"bandwidth": "auto", "bandwidth_form": "scalar"}, None, None, "times beside numbers cannot be combined"),
+        (
+            {"bandwidth": "auto", "bandwidth_form": "scalar"},
+            None,
+            None,
+            "times or places beside numbers cannot be combined",
+        ),
     ],
 )
 def test_a_mistake_names_its_column_and_value(settings, groups, queries, message):
@@ -223,3 +228,27 @@ def test_groups_are_routed_as_scikit_learn_does(plain):
         search.fit(X, y, groups=groups)
 
     assert_allclose(search.best_estimator_.loo_predict(), KernelRegression(1.0).fit(X, y, groups=groups).loo_predict())
+
+
+@pytest.mark.parametrize("texts", [["1.5", "2.25", "?"], ["2024-01-01", "2024-01-02", "2024-02-01"]])
+def test_amounts_and_dates_in_text_do_not_pass_for_names(texts):
+    X = pd.DataFrame({"a": texts})
+
+    with pytest.raises(ValueError, match="Convert it to numbers or dates"):
+        KernelDensity(0.1).fit(X)
+    for model in (KernelDensity(0.1, scales="nominal").fit(X), KernelDensity(0.1).fit(X.astype("category"))):
+        assert_allclose(model.pdf(X), 1 / 3, rtol=1e-5)
+
+
+def test_an_arrow_backed_frame_keeps_its_order(plain):
+    frame = pa.Table.from_pandas(next(frames(plain[0]))).to_pandas(types_mapper=pd.ArrowDtype)
+
+    assert list(KernelDensity([2, 0.2, 0.4]).fit(frame).pdf_grid(4).axes[2]) == SIZES
+
+
+def test_y_names_the_response_unless_a_column_has_that_name(rng):
+    X, price = pd.DataFrame({"x": rng.random(9)}), pd.Series(rng.lognormal(size=9), name="price")
+
+    assert gpukde.ConditionalDensity(1.0, scales={"y": "log"}).fit(X, price).pdf(X[:1], -1.0) == 0
+    with pytest.raises(ValueError, match="both a column of X and the response"):
+        gpukde.ConditionalDensity(1.0, scales={"y": "log"}).fit(X.assign(y=X.x), price.to_numpy())

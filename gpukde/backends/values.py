@@ -63,7 +63,7 @@ class Queries:
     ``exclude``: a row to leave out. ``radii``: a factor on the bandwidth. ``origins`` (m, d): the point about which
     moments are taken, if not the query. ``log_floor``: the error need only be below ``rtol * exp(log_floor)``; above
     the backends it may be one number. ``keys`` (m, K): the factors' levels. ``groups``: a group to leave out, which
-    is the excluded row's if there is one.
+    is the excluded row's if there is one. ``weights``: the excluded rows', if not all one.
 
     ``own`` says that the queries are all the rows themselves, in order, and ``extent`` is theirs if it is known.
     """
@@ -75,6 +75,7 @@ class Queries:
     log_floor: Array | float | None = None
     keys: Array | None = None
     groups: Array | None = None
+    weights: Array | None = None
     own: bool = False
     extent: Extent | None = None
 
@@ -82,13 +83,24 @@ class Queries:
         return len(self.coordinates)
 
     def mapped(self, function: Callable[[Array], Array]) -> "Queries":
-        parts = self.coordinates, self.exclude, self.radii, self.origins, self.log_floor, self.keys, self.groups
+        parts = (
+            self.coordinates,
+            self.exclude,
+            self.radii,
+            self.origins,
+            self.log_floor,
+            self.keys,
+            self.groups,
+            self.weights,
+        )
         mapped: list[Any] = [part if part is None or isinstance(part, float) else function(part) for part in parts]
         return Queries(*mapped)
 
     @property
     def leave_out(self) -> bool:
         return self.exclude is not None or self.groups is not None
+
+    amounts = Points.amounts
 
     def column(self, k: int) -> Array:
         return self.coordinates[:, k]

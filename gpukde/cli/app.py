@@ -22,9 +22,9 @@ def option(*names: str, metavar: str | None = None, help: str) -> Any:
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV or other text (also gzipped), xlsx, Parquet or npy.")]
 X = Annotated[list[str], option("-x", metavar="COLUMN", help="A column's name or number, or FIRST..LAST. Repeat it.")]
-Weights = Annotated[str | None, option(metavar="COLUMN", help="The column of sample weights.")]
-Groups = Annotated[str | None, option(metavar="COLUMN", help="Rows with one label here are left out together.")]
-By = Annotated[str | None, option(metavar="COLUMN", help="Make a separate fit for each label in this column.")]
+Weights = Annotated[list[str] | None, option(metavar="COLUMN", help="The column of sample weights.")]
+Groups = Annotated[list[str] | None, option(metavar="COLUMN", help="Rows with one label here are left out together.")]
+By = Annotated[list[str] | None, option(metavar="COLUMN", help="Make a separate fit for each label in this column.")]
 Scales = Annotated[
     list[str] | None,
     option(
@@ -40,15 +40,17 @@ GridText = Annotated[
     str | None, option("--grid", metavar="NODES", help="For all columns or each: N or LOW..HIGH:N, as in 0..10:101,64.")
 ]
 Out = Annotated[
-    Path | None, option("--out", "-o", metavar="FILE", help="A .csv, .tsv, .csv.gz, .parquet or .npz file.")
+    Path | None, option("--out", "-o", metavar="FILE", help="A .csv, .tsv, .csv.gz, .parquet, .npz or .tif file.")
 ]
+Crs = Annotated[str | None, option("--crs", metavar="CRS", help="A map's coordinate system, as in EPSG:32736.")]
 Plot = Annotated[Path | None, option(metavar="FILE", help="A .png, .svg or .pdf picture of the fit.")]
 Bandwidth = Annotated[
     str | None,
     option(
         metavar="H",
-        help="One for all columns or one each (0.5 or 0.5,3d), a matrix (4,1/1,2), or a selector: auto (the default), "
-        "plugin; for densities lscv, mlcv, scott, silverman, normal_reference; otherwise cv, nearest:K, nearest:cv.",
+        help="One for all columns or one each (0.5 or 0.5,3d; on a sphere 80km), a matrix (4,1/1,2), or a selector: "
+        "auto (the default), plugin; for densities lscv, mlcv, scott, silverman, normal_reference; otherwise cv, "
+        "nearest:K, nearest:cv.",
     ),
 ]
 Kernel = Annotated[
@@ -59,8 +61,8 @@ Metric = Annotated[
     str | None,
     option(
         metavar="NAME",
-        help="euclidean (the default), manhattan, chebyshev, minkowski:P; except for densities, where each row is a "
-        "curve, l2, derivative:ORDER[:KNOTS], pca:N or pls:N.",
+        help="euclidean (the default), manhattan, chebyshev, minkowski:P, sphere (longitude, then latitude); except "
+        "for densities, where each row is a curve, l2, derivative:ORDER[:KNOTS], pca:N or pls:N.",
     ),
 ]
 Form = Annotated[
@@ -110,8 +112,16 @@ def density(
         str | None, option(metavar="LIST", help="LOW..HIGH for each column, as in 0..,0..1,none.")
     ] = None,
     periods: Periods = None,
+    adaptive: Annotated[bool, option("--adaptive", help="Widen the windows where rows are sparse.")] = False,
+    alpha: Annotated[float | None, option(metavar="POWER", help="Adapt by this power, from 0 to 1.")] = None,
     log: Log = False,
     cdf: Cdf = False,
+    intensity: Annotated[bool, option("--intensity", help="Give events per unit, not the density.")] = False,
+    loo: Annotated[bool, option("--loo", help="Score each input row by the log density of the others.")] = False,
+    region: Annotated[
+        str | None, option(metavar="LIST", help="The regions of these masses, as in 0.5,0.95. --out may be .geojson.")
+    ] = None,
+    crs: Crs = None,
     kernel: Kernel = None,
     metric: Metric = None,
     bandwidth_form: Form = None,
@@ -127,6 +137,8 @@ def density(
       gpukde density trips.parquet -x lon -x lat --grid 1024 --out density.npz --plot density.png
       gpukde density claims.csv -x amount --bounds 0.. --grid 0..5000:501
       gpukde density calls.csv -x started --bandwidth 3d
+      gpukde density quakes.csv -x lon -x lat --metric sphere --bandwidth 80km --intensity --out map.tif
+      gpukde density fixes.csv -x lon -x lat --metric sphere --by animal --region 0.5,0.95 --out ranges.geojson
     """
     _run("density", locals())
 
@@ -154,6 +166,7 @@ def regress(
     band: Annotated[float | None, option(metavar="LEVEL", help="Add a confidence band, such as 0.95.")] = None,
     simultaneous: Annotated[bool, option("--simultaneous", help="Make the band hold at all points at once.")] = False,
     periods: Periods = None,
+    crs: Crs = None,
     n_neighbors: Neighbors = None,
     kernel: Kernel = None,
     metric: Metric = None,
@@ -193,6 +206,7 @@ def classify(
         str | None, option(metavar="MATRIX", help="A row of costs for each true class, in sorted order: 0,1/5,0.")
     ] = None,
     periods: Periods = None,
+    crs: Crs = None,
     n_neighbors: Neighbors = None,
     kernel: Kernel = None,
     metric: Metric = None,

@@ -15,11 +15,16 @@ SINGLE: tuple[Role, ...] = ("weights", "groups", "by")
 
 
 class Data(NamedTuple):
-    """The complete rows, how their cells were written, and a word on the other rows."""
+    """The complete rows, how their cells were written, and a word on the other rows.
+
+    ``table`` has every row and column, if they were asked for. ``rows`` are the places of the complete ones in it.
+    """
 
     columns: list[Column]
     forms: Forms
     left_out: str
+    table: list[Column]
+    rows: np.ndarray
 
     def of(self, *roles: Role) -> list[Column]:
         return [column for column in self.columns if column.role in roles]
@@ -34,15 +39,19 @@ class Data(NamedTuple):
             return
         order = np.argsort(by.values, kind="stable")
         for number, rows in enumerate(np.split(order, np.flatnonzero(np.diff(by.values[order])) + 1)):
-            yield number, self._replace(columns=[column.take(rows) for column in self.columns])
+            yield number, self._replace(columns=[column.take(rows) for column in self.columns], rows=self.rows[rows])
 
 
 def read_training_rows(
-    path: Path, names: Sequence[tuple[str, Role]], forms: Forms, scales: Mapping[str, tuple[str, list[str]]]
+    path: Path,
+    names: Sequence[tuple[str, Role]],
+    forms: Forms,
+    scales: Mapping[str, tuple[str, list[str]]],
+    with_others: bool = False,
 ) -> Data:
     levels = {name: kind == "nominal" or bool(listed) for name, (kind, listed) in scales.items()}
-    columns, _, forms, gaps = read_columns(path, names, forms, levels=levels)
-    complete = complete_rows(columns)
+    columns, others, forms, gaps = read_columns(path, names, forms, levels=levels, with_others=with_others)
+    complete, table = complete_rows(columns), [*(c for c in columns if c.role not in ("weights", "groups")), *others]
     if not len(complete):
         raise ValueError(f"{path} has no rows below its header.")
     if not complete.any():
@@ -57,6 +66,8 @@ def read_training_rows(
         _scaled(columns, scales, path),
         forms,
         f", {left_out:,} left out for a missing value ({gaps})" if left_out else "",
+        table if with_others else [],
+        np.flatnonzero(complete),
     )
 
 

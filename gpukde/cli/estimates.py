@@ -13,7 +13,7 @@ from gpukde.backends import HOST
 from gpukde.cli.options import Axis
 from gpukde.cli.reading import Column, complete_rows
 from gpukde.fitting.axes import grid_axes, scales_of
-from gpukde.grid import default_nodes
+from gpukde.grid import Grid, default_nodes
 
 # Of writing the table: a node's coordinates and estimates are each held about this many bytes.
 BYTES_A_CELL = 32
@@ -66,15 +66,21 @@ class QueryPoints:
 
 
 def estimate(
-    model: Any, x: Sequence[Column], at: QueryPoints | None, asked: Sequence[Axis] | None
+    model: Any, x: Sequence[Column], at: QueryPoints | None, asked: Sequence[Axis] | Grid | None
 ) -> tuple[QueryPoints, np.ndarray]:
-    """Return where the model was evaluated, and its (outputs, places) densities, predictions or class numbers."""
+    """Return where the model was evaluated, and its (outputs, places) densities, predictions or class numbers.
+
+    A `Grid` stands for its axes, and for whether it holds cell means.
+    """
     at_points, on_axes = (
         (_of_rows(model, "pdf"), model.pdf_grid) if hasattr(model, "pdf") else (model.predict, model.predict_grid)
     )
     if at is not None:
         return at, at.evaluate(at_points)
-    grid = on_axes(_entries(model, x, asked))
+    if isinstance(asked, Grid):
+        grid = on_axes(list(asked.axes), **{"average": True} if asked.averaged else {})
+    else:
+        grid = on_axes(grid_entries(model, x, asked))
     return _places(model, x, grid.axes, grid.averaged), grid.values.reshape(math.prod(map(len, grid.axes)), -1).T
 
 
@@ -87,12 +93,12 @@ def quantile_columns(
     levels: list[float],
 ) -> tuple[QueryPoints, list[Column]]:
     """Return where a conditional density's quantiles were taken, and those."""
-    at = at or _places(model, x, grid_axes(model.model_, [*_entries(model, x, asked), 2]).shown[:-1])
+    at = at or _places(model, x, grid_axes(model.model_, [*grid_entries(model, x, asked), 2]).shown[:-1])
     found = at.evaluate(lambda points: model.ppf(points, levels))
     return at, [Column(f"{y.name}_q{level:g}", row) for level, row in zip(levels, found, strict=True)]
 
 
-def _entries(model: Any, x: Sequence[Column], asked: Sequence[Axis] | None) -> list[Any]:
+def grid_entries(model: Any, x: Sequence[Column], asked: Sequence[Axis] | None) -> list[Any]:
     """Return the library's ``grid``, having checked that its table fits in memory."""
     scales, usual = scales_of(model.model_).columns, default_nodes(max(sum(not column.is_factor for column in x), 1))
     asked = asked or [None if column.is_factor else usual for column in x]
@@ -119,13 +125,15 @@ def _of_rows(model: Any, name: str) -> Callable[[np.ndarray], Any]:
 
 
 def density_columns(
-    model: Any, places: QueryPoints, found: np.ndarray, log: bool = False, cdf: bool = False
+    model: Any, places: QueryPoints, found: np.ndarray, log: bool = False, cdf: bool = False, intensity: float = 0.0
 ) -> list[Column]:
-    columns = [Column("density", found[0])]
+    """``intensity`` is the number of events, if the density is to be multiplied by it."""
+    name, events = ("intensity", intensity) if intensity else ("density", 1.0)
+    columns = [Column(name, found[0] * events)]
     if log:
         with np.errstate(divide="ignore"):
             logs = np.log(found[0]) if places.averaged else places.evaluate(_of_rows(model, "score_samples"))[0]
-        columns.append(Column("log_density", logs))
+        columns.append(Column(f"log_{name}", logs + math.log(events)))
     if cdf:
         columns.append(Column("cdf", places.evaluate(_of_rows(model, "cdf"))[0]))
     return columns

@@ -17,7 +17,7 @@ from gpukde.geometry.scale import KINDS, Scale
 Item = TypeVar("Item")
 Axis = int | tuple[float, float, int] | None
 
-EXTRAS = ("log", "cdf", "std", "gradient", "band", "simultaneous")
+EXTRAS = ("log", "cdf", "std", "gradient", "band", "simultaneous", "intensity")
 NONE = ("", "none")
 SEMI_METRICS = {"l2": ("L2", 0), "derivative": ("Derivative", 2), "pca": ("PCA", 1), "pls": ("PLS", 1)}
 
@@ -56,7 +56,7 @@ def parameters(given: dict[str, Any], x: Sequence[Column], last: Sequence[Column
     ``last`` is a response that has a bandwidth and a scale too.
     """
     parsers: dict[str, Callable[[str], Any]] = {
-        "bandwidth": lambda text: _bandwidth(text, [*x, *last]),
+        "bandwidth": lambda text: _bandwidth(_in_km(text, len(x)) if on_sphere(given) else text, [*x, *last]),
         "bounds": lambda text: _each(text, x, _bound, broadcast=False),
         "periods": lambda text: _each(text, x, _period, broadcast=False),
         "metric": _metric,
@@ -71,6 +71,17 @@ def parameters(given: dict[str, Any], x: Sequence[Column], last: Sequence[Column
     if any(column.scale != "linear" or column.kind != "number" for column in (*x, *last)):
         parsed["scales"] = [_scale(column) for column in (*x, *last)]
     return parsed
+
+
+def on_sphere(given: dict[str, Any]) -> bool:
+    return given.get("metric") == "sphere"
+
+
+def masses(text: str) -> list[float]:
+    with _reading("region", text):
+        if not all(0 < mass < 1 for mass in _quantiles(text)):
+            raise ValueError("each mass must lie between 0 and 1, as in 0.5,0.95")
+        return _quantiles(text)
 
 
 def asked_scales(texts: Sequence[str]) -> dict[str, tuple[str, list[str]]]:
@@ -106,10 +117,9 @@ def chosen_text(model: Any) -> tuple[str, str]:
     bandwidth = np.asarray(model.bandwidth_)
     if bandwidth.ndim == 2:
         return "bandwidth", "/".join(",".join(f"{v:.12g}" for v in row) for row in bandwidth)
-    return "bandwidth", ",".join(
-        units.length_text(h, scale.width_unit)
-        for h, scale in zip(bandwidth.flat, scales_of(model.model_).columns, strict=False)
-    )
+    scales = scales_of(model.model_)
+    texts = [units.length_text(h, scale.width_unit) for h, scale in zip(bandwidth.flat, scales.columns, strict=False)]
+    return "bandwidth", ",".join([f"{texts[0]}km", *texts[2:]] if scales.sphere else texts)
 
 
 @contextmanager
@@ -134,6 +144,13 @@ def _each(text: str, x: Sequence[Column], parse: Callable[[str, Column], Item], 
         except ValueError as mistake:
             raise ValueError(f"for column {column.name!r}, {mistake}") from None
     return parsed
+
+
+def _in_km(text: str, columns: int) -> str:
+    """On a sphere one length serves longitude and latitude."""
+    parts = text.split(",")
+    parts = parts[:1] * (len(parts) == columns - 1 and text[:1] in "0123456789.") + parts
+    return ",".join([*map(units.in_km, parts[:2]), *parts[2:]])
 
 
 def _bandwidth(text: str, x: Sequence[Column]) -> Any:
@@ -210,8 +227,12 @@ def _metric(text: str) -> Any:
         return gpukde.Minkowski(units.number(numbers[0]))
     if name in SEMI_METRICS and len(numbers) <= SEMI_METRICS[name][1] and all(map(str.isdecimal, numbers)):
         return getattr(gpukde.curves, SEMI_METRICS[name][0])(*map(int, numbers))
+    if text == "sphere":
+        return gpukde.Sphere()
+    if text == "haversine":
+        raise ValueError("use sphere, with longitude as the first -x column and latitude as the second")
     if text not in ("euclidean", "manhattan", "chebyshev"):
         raise ValueError(
-            "use euclidean, manhattan, chebyshev, minkowski:P, l2, derivative:ORDER[:KNOTS], pca:N or pls:N"
+            "use euclidean, manhattan, chebyshev, minkowski:P, sphere, l2, derivative:ORDER[:KNOTS], pca:N or pls:N"
         )
     return text

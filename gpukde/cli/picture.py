@@ -49,7 +49,9 @@ def save_picture(
     extras: dict[str, Any],
 ) -> None:
     """``models`` go by their label of ``--by``. A figure made without pyplot needs no display."""
-    figure = Figure(figsize=(8, 5 if len(x) == 1 else 6.2), dpi=150, layout="constrained")
+    figure = Figure(
+        figsize=(8, 5 if len(x) == 1 else 6.2), dpi=150, layout="compressed" if len(models) == 1 else "constrained"
+    )
     named = {label: _with_level_names(model, x) for label, model in models.items()}
     first = next(iter(named.values()))
     options: dict[str, Any] = {"names": [column.name for column in (*x, *y) if column.role != "label"]}
@@ -59,9 +61,10 @@ def save_picture(
         command == "regress" and len(y) == 1 and np.size(getattr(first, "quantile", 0)) == 1
     )
     effects = by_effects(command, x)
-    overlaid = len(named) > 1 and (
-        effects or (one_curve and len(x) == 1 and not x[0].is_factor and len(named) <= MOST_CURVES)
-    )
+    outlined = "masses" in extras and len(x) == 2
+    fits_one_panel = (outlined or (one_curve and len(x) == 1)) and not any(column.is_factor for column in x)
+    overlaid = len(named) > 1 and (effects or (fits_one_panel and len(named) <= MOST_CURVES))
+    options |= {"masses": extras["masses"], "fill": not overlaid} if outlined else {}
     if effects:
         panels = new_panels(len(x), figure)
     else:
@@ -83,9 +86,11 @@ def save_picture(
         style = {"color": f"C{k}", "label": label, "data": False} if overlaid else {}
         ax = panels[0 if overlaid else k]
         draw(model, panels if effects else ax, **options, **own, **style)
-        if overlaid:
+        if extras["is_map"] and not model.model_.plan.geometry.sphere:
+            ax.set_aspect("equal")
+        if overlaid and not outlined:
             entries.append((Line2D([], [], color=f"C{k}"), label))
-        elif label:
+        elif label and not overlaid:
             ax.set_title(label, **drawing.PLAIN)
     if entries:
         drawing.legend(panels[0], entries)

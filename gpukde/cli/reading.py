@@ -19,7 +19,7 @@ Role = Literal["x", "level", "y", "label", "weights", "groups", "by"]
 
 LABELLED = ("level", "label", "groups", "by")
 # Amounts with a unit or a currency, and dates in an unknown form, must not pass for names.
-NUMBER_LIKE = re.compile(r"\W*\d")
+NUMBER_LIKE = re.compile(r"\W*\d|[a-z]{1,3}\W+\d+[.,]\d|(mon|tue|wed|thu|fri|sat|sun)\w*\W+(\w+\W+){2}\d")
 
 EXAMPLE_CELLS = 2000
 MOST_GAPS = 5
@@ -95,6 +95,7 @@ def read_columns(
     forms: Forms,
     whole: bool = False,
     levels: Mapping[str, bool] | None = None,
+    with_others: bool = False,
 ) -> Contents:
     """Return the named columns without the empty rows; or the ``whole`` table, without those at the end.
 
@@ -116,7 +117,8 @@ def read_columns(
         columns = reader.read()
         if not whole:
             _refuse_summaries(source, columns)
-        elif rest := [k for k, name in enumerate(source.header) if name.strip() and (k, "") not in places]:
+        rest = [k for k, name in enumerate(source.header) if name.strip() and (k, "") not in places]
+        if rest and (whole or with_others):
             texts = zip(rest, source.select([f"coalesce(c{k}::VARCHAR, '')" for k in rest]), strict=True)
             others = [Column(source.header[k].strip(), text, sql_type=source.types[k]) for k, text in texts]
         gaps = ~complete_rows(columns)

@@ -8,6 +8,8 @@ from gpukde.cli.cells import Kind
 from gpukde.times import DAY, HOUR, microseconds
 
 MICROSECONDS = {"w": 7 * DAY, "d": DAY, "h": HOUR, "min": 6e7, "s": 1e6, "ms": 1e3}
+KILOMETRES = {"km": 1.0, "m": 1e-3, "mi": 1.609344}
+WITH_UNIT = re.compile(r"\s*([-+.\de]+)\s*([a-z]+)\s*")
 
 
 def number(text: str) -> float:
@@ -20,9 +22,18 @@ def number(text: str) -> float:
     return value
 
 
+def in_km(text: str) -> str:
+    parts = WITH_UNIT.fullmatch(text)
+    return repr(number(parts[1]) * KILOMETRES[parts[2]]) if parts and parts[2] in KILOMETRES else text
+
+
 def length(text: str, kind: Kind) -> float | datetime.timedelta:
-    parts = re.fullmatch(r"\s*([-+.\de]+)\s*([a-z]+)\s*", text)
+    parts = WITH_UNIT.fullmatch(text)
     if kind == "number":
+        if parts and parts[2] in KILOMETRES:
+            raise ValueError(
+                f"{text!r} is a distance. For longitude and latitude add --metric sphere, or drop the unit"
+            )
         if parts and parts[2] in MICROSECONDS:
             raise ValueError(f"{text!r} is a time, but the column holds plain numbers, not dates. Leave the unit out")
         return number(text)

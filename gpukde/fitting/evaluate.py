@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -62,7 +62,8 @@ def on_axes(model: Model, job: Job, axes: Sequence[np.ndarray]) -> Any:
 
 
 def as_grid(model: Model, axes: Sequence[np.ndarray], values: Any, averaged: bool = False) -> Grid:
-    return Grid(tuple(axes), values, tuple(model.columns.names or [f"x{k}" for k in range(len(axes))]), averaged)
+    names = tuple(model.columns.names or [f"x{k}" for k in range(len(axes))])
+    return Grid(tuple(axes), values, names, averaged, model.plan.geometry.sphere > 0)
 
 
 def at_own_rows(model: Model, job: Job) -> Any:
@@ -78,8 +79,8 @@ def at_own_rows(model: Model, job: Job) -> Any:
         return joined(in_turn((job.exported(model, job.run(model, *part), library) for part in parts), plan.rows.parts))
     if model.dropped is None:
         return job.exported(model, job.run(model, plan.own_queries(leave_out=True)), library)
-    numbers, coordinates, keys, groups = (*model.dropped, None, None)[:4]
-    weightless = Queries(coordinates, keys=keys, groups=groups).mapped(xp.asarray)
+    numbers, coordinates, keys, groups = cast(Any, (*model.dropped, None, None)[:4])
+    weightless = Queries(coordinates, keys=keys, groups=groups, weights=np.zeros(len(numbers))).mapped(xp.asarray)
     both = (
         plan.own_queries(leave_out=True),
         replace(weightless, coordinates=plan.geometry.coordinates(xp, weightless.coordinates)),

@@ -102,7 +102,7 @@ class Model:
         if not isinstance(bandwidth, Nearest):
             widths = self.widths(bandwidth)
             widths, mixing = geometry.scales.window_parts(widths) if geometry.scales else (widths, None)
-            return Window(profile, widths, geometry.p, mixing=mixing)
+            return Window(profile, widths, geometry.p, mixing=mixing, sphere=geometry.sphere)
         refuse(
             "nearest",
             bool(geometry.domain) and "periods",
@@ -137,6 +137,7 @@ class Model:
             # Outside its scale a density is zero.
             if m and not scales.normalised:
                 scales.check_least(table.low, "X")
+            scales.check_places(table.low, table.high, "X")
             coordinates, keys = scales.split(self.xp, table.array)
             return Queries(coordinates, log_floor=log_floor, keys=keys)
         extent = (table.low, table.high) if m and not geometry.projection else None

@@ -17,12 +17,12 @@ from gpukde.frames import are_names, column_names
 from gpukde.geometry import Domain, Geometry
 from gpukde.geometry.distances import Called, Precomputed, refuse_negative
 from gpukde.geometry.domain import read_domain
-from gpukde.geometry.learning import completed, read_scales, read_with_last
+from gpukde.geometry.learning import completed, on_sphere, read_scales, read_with_last
 from gpukde.geometry.refusals import refuse
 from gpukde.geometry.scales import Scales
 from gpukde.inputs import Table, check_rtol, is_dask, is_on_device, on_host, read_table, read_weights
 from gpukde.kernels import get_kernel
-from gpukde.metrics import NAMED_EXPONENTS, is_norm, norm_exponent
+from gpukde.metrics import NAMED_EXPONENTS, Sphere, is_norm, norm_exponent, our_word
 from gpukde.names import by_label, describe_column
 from gpukde.rows import Rows, Sample
 from gpukde.rows.chunks import Conversion
@@ -47,7 +47,7 @@ class Training:
     def __init__(
         self, estimator: Any, X: Any, sample_weight: Any, *features: str, groups: Any = None, last: Any = None
     ) -> None:
-        for name in ("model_", "feature_names_in_"):
+        for name in ("model_", "feature_names_in_", "alpha_", "local_factors_"):
             vars(estimator).pop(name, None)
         self.estimator, self.X, self.sample_weight, self.owner = estimator, X, sample_weight, type(estimator).__name__
         self.learnt: dict[str, Any] = {}
@@ -61,8 +61,17 @@ class Training:
         if self.form not in FORMS:
             raise ValueError(f"bandwidth_form must be one of {list(FORMS)}, got {self.form!r}.")
         self.by_count = isinstance(self.bandwidth, Nearest)
+        self.sphere = float(self.metric.radius) if isinstance(self.metric, Sphere) else 0.0
+        self.p = norm_exponent(self.metric) if is_norm(self.metric) else 2.0
         selector = self.bandwidth if isinstance(self.bandwidth, str) else None
-        self.features = (*features, self.kind, self.form, selector, self.by_count and "nearest")
+        self.features = (
+            *features,
+            self.kind,
+            self.form,
+            selector,
+            self.by_count and "nearest",
+            self.sphere > 0 and "sphere",
+        )
         refuse(*self.features, self._setting("scales") is not None and "scales")
         self.groups, self.names, self.drafts, self.numbers = groups, Columns.names_of(X), [], X  # type: ignore[var-annotated]
         self.periods = self._setting("periods")
@@ -78,6 +87,8 @@ class Training:
             )
         elif self.kind == "norm" and hasattr(estimator, "scales"):
             self.drafts, self.numbers = read_scales(X, estimator.scales, self.periods, self.names)
+        if self.sphere:
+            self.drafts = on_sphere(self.drafts, self.numbers, self.names)
 
     def may_stream(self, y: Any = None) -> bool:
         """Whether the rows are better met in chunks. Nearest rows and other metrics need them all at once."""
@@ -91,13 +102,13 @@ class Training:
         chunks, survey = surveyed(self.numbers, self.sample_weight, y, self.estimator.backend, column_names(self.X))
         d = chunks.tables[0].shape[1]
         responses = surveyed_responses(y, survey, d) if y is not None and scaled else None
-        scales, groups, count = self._scales(chunks, survey.share[0], survey.low), None, 0
+        scales, groups, count = self._scales(chunks, survey.share[0], (survey.low, survey.high)), None, 0
         if self.groups is not None:
             n = len(chunks.tables[0])
             weights = None if self.sample_weight is None else read_weights(on_host(self.sample_weight), n, HOST)
             groups, count = read_groups(self.groups, n, HOST, weights)
         conversion = Conversion(1.0, *(responses[:2] if responses else ()))._replace(scales=scales, groups=groups)
-        geometry = Geometry(norm_exponent(self.metric), scales=scales, groups=count)
+        geometry = Geometry(self.p, scales=scales, groups=count)
         self._take(outlined(chunks, survey, conversion), geometry, (survey.low[:d], survey.high[:d]))
         return responses
 
@@ -115,7 +126,7 @@ class Training:
         """Take the rows whole. ``targets`` makes of the value columns what a supervised semi-metric learns from."""
         given, metric, dropped = self.given, self.metric, None
         backend, xp, d = given.backend, given.xp, len(given.low)
-        geometry, every = Geometry(norm_exponent(metric) if self.kind == "norm" else 2.0), given.with_values(values)
+        geometry, every = Geometry(self.p), given.with_values(values)
         if self.kind == "precomputed":
             if d != len(given):
                 raise ValueError(
@@ -125,7 +136,7 @@ class Training:
             geometry = Geometry(distances=(matrix := Precomputed(given.coordinates)))
             every = Sample(backend, matrix.points(xp), given.weights, values)
         plain, count = given.without_weightless() if self.drafts else given, 0
-        if scales := self._scales(given, plain, plain.low):
+        if scales := self._scales(given, plain, plain.sketch.extent):
             coordinates, keys = scales.split(xp, given.coordinates)
             every = every.replaced(coordinates=coordinates, keys=keys)
         if self.groups is not None:
@@ -134,7 +145,7 @@ class Training:
         rows = every.without_weightless()
         if rows is not every:
             numbers = xp.flatnonzero(given.weights == 0)
-            coordinates, *_, keys, groups = every.take(numbers).on_host()
+            coordinates, *_, keys, groups, _ = every.take(numbers).on_host()
             dropped = backend.to_host(numbers), coordinates, keys, groups
         if self.kind == "curves":
             curves = rows.with_values(targets(rows.values) if isinstance(metric, PLS) else None)
@@ -146,16 +157,19 @@ class Training:
             called(backend, rows.coordinates[:2], rows.coordinates[:3])
         self._take(rows, replace(geometry, scales=scales, groups=count), plain.sketch.extent, dropped)
 
+    def problem(self) -> Problem:
+        plan, form = self.model.plan, "sphere" if self.sphere else self.form if self.kind == "norm" else "scalar"
+        names: Any = self.names
+        if scales := plan.geometry.scales:
+            names = [names[k] if names else k for k in scales.sources]
+        return Problem.of(plan, get_kernel(self.kernel), form, self.rtol, names)
+
     def choose_bandwidth(self, select: Callable[[str, Problem], Selection]) -> None:
         """Set ``bandwidth_``: an array under a norm, and one number under any other metric."""
         model, bandwidth, selection, by_norm = self.model, self.bandwidth, None, self.kind == "norm"
         if isinstance(bandwidth, str):
-            form = self.form if by_norm else "scalar"
-            names: Any = model.columns.names
-            if scales := model.plan.geometry.scales:
-                names = [names[k] if names else k for k in scales.numeric]
-            selection = select(bandwidth, Problem.of(model.plan, get_kernel(self.kernel), form, self.rtol, names))
-            selection = as_given(selection, scales) if scales else selection
+            selection = select(bandwidth, self.problem())
+            selection = as_given(selection, scales) if (scales := model.plan.geometry.scales) else selection
             if not by_norm:
                 selection = replace(
                     selection, bandwidth=float(selection.bandwidth[0]), candidates=selection.candidates[:, 0]
@@ -194,11 +208,16 @@ class Training:
     def _setting(self, name: str) -> Any:
         return getattr(self.estimator, name, DEFAULTS.get(name))
 
-    def _scales(self, every: Rows, share: Sample, low: np.ndarray) -> Scales | None:
+    def _scales(self, every: Rows, share: Sample, extent: Extent) -> Scales | None:
         if not self.drafts:
             return None
-        scales = completed(self.drafts, every, share, low, normalised="density" in self.features)
-        unlike = len({scale.width_unit > 1 for scale in scales.along}) > 1
+        scales = replace(
+            completed(self.drafts, every, share, extent[0], "density" in self.features), sphere=self.sphere
+        )
+        scales.check_places(*extent, "X")
+        unlike = len({scale.width_unit > 1 for scale in scales.along}) > 1 or (
+            self.sphere > 0 and len(scales.numeric) > 2
+        )
         refuse(
             *self.features,
             bool(scales.factors) and "factor",
@@ -232,9 +251,11 @@ def _kind(metric: Any) -> str:
         raise ValueError(f"metric must be an instance, such as {metric.__name__}(...), and not the class itself.")
     if isinstance(metric, SemiMetric) or callable(metric):
         return "curves" if isinstance(metric, SemiMetric) else "callable"
+    if isinstance(metric, Sphere):
+        return "norm"
     if not (is_norm(metric) or (isinstance(metric, str) and metric == "precomputed")):
         raise ValueError(
-            f"metric must be one of {[*NAMED_EXPONENTS, 'precomputed']}, Minkowski(p), a semi-metric from "
-            f"gpukde.curves or a callable, got {metric!r}."
+            f"metric must be one of {[*NAMED_EXPONENTS, 'precomputed']}, Minkowski(p), Sphere(), a semi-metric from "
+            f"gpukde.curves or a callable, got {metric!r}.{our_word(metric)}"
         )
     return "norm" if is_norm(metric) else metric

@@ -34,6 +34,11 @@ class Geometry:
         return self.scales.factors if self.scales else None
 
     @property
+    def sphere(self) -> float:
+        """The sphere's radius, or zero in flat space."""
+        return self.scales.sphere if self.scales else 0.0
+
+    @property
     def kind(self) -> str:
         """ "norm", "curves", "callable" or "precomputed". Only under a norm do single coordinates mean anything."""
         return self.distances.kind if self.distances else "curves" if self.projection else "norm"

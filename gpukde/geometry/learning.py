@@ -1,6 +1,7 @@
 """Learning the columns' scales from the ``scales`` setting, a frame's own types, and the training rows."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -17,6 +18,8 @@ from gpukde.geometry.scales import Scales
 from gpukde.inputs import check_same_rows, read_numbers, read_table
 from gpukde.names import as_lists, by_label, describe_column
 from gpukde.times import DAY, WORDS, microseconds, time_of
+
+AMOUNT_OR_DATE = re.compile(r"\W*\d+[.,]\d+([eE][-+]?\d+)?\W*$|\d{4}-\d\d-\d\d")
 
 
 def read_scales(X: Any, setting: Any, periods: Any, names: Sequence[str] | None) -> tuple[list[Scale], Any]:
@@ -96,6 +99,12 @@ def _of_column(column: Given, asked: Scale | None, label: str) -> tuple[Scale, n
     if not scale.is_factor:
         return _of_numbers(replace(scale, time=column.time or scale.time), label), column.numbers("X")
     (found, places), declared = column.distinct(), column.declared
+    misread = [v for v in found[:1000] if isinstance(v, str) and AMOUNT_OR_DATE.match(v)]
+    if asked is None and not column.is_categorical and 2 * len(misread) > len(found[:1000]):
+        raise ValueError(
+            f"X has text such as {misread[0]!r} in {label}. Convert it to numbers or dates, or if these are "
+            "names, make it nominal in scales."
+        )
     # An ordinal level that no row has still lies between its neighbours.
     if declared is not None and scale.kind == "nominal":
         declared = list(filter(set(found).__contains__, declared))
@@ -124,6 +133,12 @@ def read_with_last(
         raise ValueError(f"y must be one column, and it has {width}.")
     own = (column_names(y) or ["y"])[0]
     every = [*(names or [f"x{k}" for k in range(d)]), own + "_" * (own in (names or ()))]
+    if isinstance(setting, Mapping) and own in setting and own in (names or ()):
+        raise ValueError(
+            f"scales names {own!r}, which is both a column of X and the response. Rename one, or give a list."
+        )
+    if isinstance(setting, Mapping) and "y" not in every:
+        setting = {every[-1] if key == "y" else key: value for key, value in setting.items()}
     asked = as_lists(by_label(setting, every, "scales"))
     asked = _asked([*asked, None] if isinstance(asked, list | tuple) and len(asked) == d else asked, d + 1, every)
     drafts, tables = [], []
@@ -136,3 +151,13 @@ def read_with_last(
         raise ValueError("y must hold numbers or times. For the probabilities of levels, use KernelClassifier.")
     periods = listed_settings(None, by_label(periods, names, "periods"), d)[1]
     return drafts, backend.xp.concatenate(tables, axis=1), every, [*periods, None]
+
+
+def on_sphere(drafts: list[Scale], X: Any, names: Sequence[str] | None) -> list[Scale]:
+    """Return a draft for every column, having checked that the first two can be longitude and latitude."""
+    drafts = drafts or [Scale(label=describe_column(k, names)) for k in range(_width(X, "X"))]
+    if len(drafts) < 2 or any(scale.kind != "linear" or scale.time for scale in drafts[:2]):
+        raise ValueError(
+            "On a sphere, the first two columns of X are longitude and latitude: plain numbers, in degrees."
+        )
+    return drafts

@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from gpukde.fitting.estimator import on_own_device
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES
+from gpukde.plot.maps import set_shape
 from gpukde.plot.models import (
     as_drawn,
     check_model,
@@ -80,6 +81,8 @@ def regions(
         if data:
             drawing.coloured_dots(ax, points, c=colours[truth])
     drawing.label(ax, *[*columns, "probability"][:2])
+    if len(columns) == 2:
+        set_shape(ax, model)
     if count <= MOST_NAMED_CLASSES:
         drawing.legend(ax, [(Patch(color=colour), name) for colour, name in zip(colours, labels, strict=True)], points)
     return ax

@@ -46,7 +46,7 @@ def conditional(
         by_level(model, ax, grid, data, (None, False), 0, style)
         drawing.label(ax, columns[1], density_label(scales[1:]))
         return ax
-    model = as_drawn(model)
+    model, quantiles = as_drawn(model), [] if quantiles is None else np.ravel(quantiles).tolist()
     with quietly():
         found = model.pdf_grid(MAP_NODES if grid is None else grid)
         curves: Any = on_host(model, model.ppf(found.axes[0], quantiles)).T if len(quantiles) else []

@@ -14,11 +14,13 @@ from matplotlib.path import Path
 from matplotlib.ticker import StrMethodFormatter
 
 from gpukde.bandwidth import column_widths
-from gpukde.fitting.axes import grid_axes
+from gpukde.fitting.axes import grid_axes, scales_of
 from gpukde.fitting.estimator import on_own_device
 from gpukde.geometry.scale import Scale
+from gpukde.metrics import Sphere
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES, MOST_DOTS
+from gpukde.plot.maps import set_shape
 from gpukde.plot.models import as_drawn, check_model, column_names, on_host, quietly, rows_of, scales_in
 from gpukde.plot.profiles import by_level, stretches
 from gpukde.plot.ticks import set_scales
@@ -29,6 +31,7 @@ VISIBLE_CELLS = 128
 SHOWN_MASS, FAINTEST_SHADE, LONE_SHADE = 0.99, 0.1, 0.25
 # In shares of the view. A contour around anything thinner would cover it.
 THINNEST_OUTLINE = 0.018
+OUTLINE = "outline"
 CONTOUR_COLOUR = "#d9480f"
 DASHES = ("solid", "dashed", "dotted", "dashdot")
 SHADES = LinearSegmentedColormap.from_list("density", ["white", *colormaps["Blues"](np.linspace(0.12, 1, 8))])
@@ -42,6 +45,7 @@ def density(
     grid: Any = None,
     data: bool = True,
     masses: Sequence[float] = (0.5, 0.9),
+    fill: bool = True,
     names: Sequence[str] | None = None,
     **style: Any,
 ) -> Axes:
@@ -50,6 +54,7 @@ def density(
     One column gives a curve over the data: a tick for each row, or a histogram of many. Two give a map, coloured by
     a root of the density so that thin parts show, with the contours that hold each of ``masses``. A factor gives a
     curve for each level. Along a log or asinh axis the density is that of the logarithm, so that areas show mass.
+    Without ``fill`` a map has only the contours, so that several models, each with a ``label``, share the axes.
     ``grid`` is as for ``pdf_grid``. ``style`` goes to Matplotlib's ``plot``, ``stairs`` or ``pcolormesh``.
     """
     if hasattr(model, "pdf_grid") and not hasattr(model, "level"):
@@ -67,7 +72,14 @@ def density(
     elif len(columns) == 1:
         _curve(model, ax, grid, data, style)
     else:
-        _map(model, ax, grid, data, masses, style)
+        masses = sorted(np.ravel(masses).tolist())
+        if any(not 0 <= mass <= 1 for mass in masses):
+            raise ValueError(f"masses must be numbers from 0 to 1, got {masses}.")
+        if fill:
+            _map(model, ax, grid, data, masses, style)
+        else:
+            _outlines(model, ax, data, masses, style)
+        set_shape(ax, model)
     drawing.label(ax, *[*columns, density_label(scales)][:2])
     return ax
 
@@ -156,15 +168,15 @@ def _curve(model: Any, ax: Axes, grid: Any, data: bool, style: dict[str, Any]) -
 
 
 def _map(model: Any, ax: Axes, grid: Any, data: bool, masses: Sequence[float], style: dict[str, Any]) -> None:
-    masses, found = sorted(np.ravel(masses).tolist()), model.pdf_grid(grid)
-    if any(not 0 <= mass <= 1 for mass in masses):
-        raise ValueError(f"masses must be numbers from 0 to 1, got {masses}.")
+    found = model.pdf_grid(grid)
     if grid is None and found.averaged:
         # A cluster within one cell of so fine a grid could fall between the pixels.
         found = model.pdf_grid(VISIBLE_CELLS, average=True)
     scales = scales_in(model)
     heights = on_host(model, found.values) * np.outer(*map(stretches, scales, found.axes))
     even = [scale.forward(np, axis * scale.unit) for scale, axis in zip(scales, found.axes, strict=True)]
+    if found.on_sphere:
+        even[1] = np.sin(np.radians(even[1]))
     *levels, faintest = _levels(even, heights, [*masses, SHOWN_MASS])
     if masses and grid is not None and not found.averaged and not any(scale.is_curved for scale in scales):
         levels = model.level(masses).tolist()
@@ -172,7 +184,7 @@ def _map(model: Any, ax: Axes, grid: Any, data: bool, masses: Sequence[float], s
     power = np.log(shade) / np.log(np.clip(faintest / peak, 1e-12, shade**2))
     scale = {} if style.keys() & {"norm", "vmin", "vmax"} else {"norm": PowerNorm(power, 0, peak)}
     mesh = drawing.colour_map(ax, found.axes, heights, **{"cmap": SHADES, **scale, **style})
-    bar = drawing.colour_bar(ax, mesh, density_label(scales), "neither")
+    bar = drawing.colour_bar(ax, mesh, density_label(scales) + _per_area(model), "neither")
     if scale:
         # Even steps of density would crowd at the dark end.
         bar.set_ticks([float(f"{height:.0e}") for height in peak * np.linspace(0, 0.9, 6) ** (1 / power)])
@@ -197,6 +209,37 @@ def _map(model: Any, ax: Axes, grid: Any, data: bool, masses: Sequence[float], s
             entries += [(key, f"{drawing.percent(mass)} of the mass")] * bool(pieces)
     if entries:
         drawing.legend(ax, entries, points)
+
+
+def _per_area(model: Any) -> str:
+    return " per km²" if model.metric == Sphere() else ""
+
+
+def _outlines(model: Any, ax: Axes, data: bool, masses: Sequence[float], style: dict[str, Any]) -> None:
+    """Draw the regions' own outlines. The legend gathers those of every model on the axes."""
+    label, middle = style.pop("label", None), np.mean(grid_axes(model.model_, 16).shown[0])
+    if on_sphere := scales_of(model.model_).sphere:
+        middle = np.mean(ax.get_xlim()) if ax.has_data() else middle
+    for k, mass in enumerate(masses):
+        rings = [np.array(ring) for rings in model.region(mass).__geo_interface__["coordinates"] for ring in rings]
+        for ring in rings if on_sphere else ():
+            # An edge along the date line is a cut, and no part of the outline.
+            cut = abs(ring[:, 0]) == 180
+            ring[:, 0] += 360 * np.rint((middle - ring[:, 0].mean()) / 360)
+            ring[cut & np.roll(cut, 1) & np.roll(cut, -1)] = np.nan
+        path = np.concatenate([np.empty((0, 2)), *(np.vstack([ring, [np.nan, np.nan]]) for ring in rings)])
+        [line] = ax.plot(*path.T, **{"linewidth": 1.3, "linestyle": DASHES[k % len(DASHES)], **style})
+        style = style | {"color": line.get_color()}
+        if k == 0 and label is not None:
+            line.set(label=str(label), gid=OUTLINE)
+    if data and len(model.model_.plan) <= drawing.MOST_MAP_DOTS:
+        axes = [np.array([middle])] if on_sphere else grid_axes(model.model_, 2).shown
+        drawing.dots(ax, rows_of(model, axes).x, 0.4, color=style.get("color"))
+    entries: list[tuple[Artist, str]] = [(a, str(a.get_label())) for a in ax.lines if a.get_gid() == OUTLINE]
+    for k, mass in enumerate(masses):
+        dashes: Any = DASHES[k % len(DASHES)]
+        entries.append((Line2D([], [], color="0.3", linestyle=dashes), f"{drawing.percent(mass)} of the mass"))
+    drawing.legend(ax, entries)
 
 
 def _around(axis: np.ndarray, seen: Any) -> np.ndarray:

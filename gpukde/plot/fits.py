@@ -13,6 +13,7 @@ from gpukde.fitting.estimator import on_own_device
 from gpukde.grid import occupied_range
 from gpukde.plot import drawing
 from gpukde.plot.drawing import CURVE_NODES, DATA_COLOUR, DATA_SHADES, MOST_DOTS
+from gpukde.plot.maps import set_shape
 from gpukde.plot.models import (
     as_drawn,
     check_model,
@@ -78,6 +79,7 @@ def fit(
     if d == 2:
         _map(model, ax, axes, values[..., chosen[0]], outputs[chosen[0]], chosen[0] // each if data else None, style)
         drawing.label(ax, *columns[:2])
+        set_shape(ax, model)
         return ax
 
     banded = level is not None and hasattr(model, "confidence_band")

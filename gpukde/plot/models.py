@@ -16,7 +16,6 @@ from gpukde.fitting.axes import as_nodes, grid_axes, scales_of
 from gpukde.fitting.empty_windows import EmptyWindowWarning
 from gpukde.fitting.estimator import Estimator
 from gpukde.geometry.scale import Scale
-from gpukde.geometry.scales import Scales
 
 MOST_ROWS = 2**20
 FADING_LOG_WEIGHT = 3.0
@@ -47,7 +46,7 @@ def scales_in(model: Any) -> tuple[Scale, ...]:
 def with_scales(model: Any, columns: Iterable[Scale]) -> Any:
     """Return a twin of the model that takes and gives its values in other terms."""
     twin, plan = copy.copy(model), model.model_.plan
-    scales = Scales(tuple(columns), scales_of(model.model_).normalised)
+    scales = replace(scales_of(model.model_), columns=tuple(columns))
     twin.model_ = replace(model.model_, plan=replace(plan, geometry=replace(plan.geometry, scales=scales)))
     return twin
 
@@ -84,9 +83,12 @@ def rows_of(model: Any, axes: Sequence[np.ndarray], most: int = MOST_ROWS) -> Dr
     points, to_host = sample.points, sample.backend.to_host
     scales, keys = scales_of(as_drawn(model, True).model_), None if sample.keys is None else to_host(sample.keys)
     x = np.array(scales.shown(to_host(points.coordinates), keys), dtype=np.float64)
+    if scales.sphere:
+        west = (axes[0][0] + axes[0][-1]) / 2 - 180
+        x[0] = west + (x[0] - west) % 360
     if (domain := model.model_.plan.geometry.domain) is not None:
         for j in np.flatnonzero(domain.periodic).tolist():
-            k = scales.numeric[j]
+            k = scales.sources[j]
             x[k] = axes[k][0] + (x[k] - axes[k][0]) % (domain.spans[j] / scales.columns[k].unit)
     return DrawnRows(x, *(None if array is None else to_host(array) for array in (points.weights, points.values)))
 

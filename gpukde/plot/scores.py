@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from gpukde.bandwidth import log_determinant, scale_bandwidth
-from gpukde.metrics import norm_exponent
+from gpukde.metrics import is_norm, norm_exponent
 from gpukde.plot import drawing
 from gpukde.plot.models import check_model
 from gpukde.selection import Selection
@@ -69,7 +69,10 @@ def selection(model: Any, ax: Axes | None = None, **style: Any) -> Axes:
 
 def _scored_around(model: Any, record: Selection) -> Selection:
     """A density's rule or plug-in tried no other bandwidth, so cross-validate some to set beside it."""
-    criterion = "lscv" if model.n_features_in_ == 1 or norm_exponent(model.metric) == 2 else "mlcv"
+    if getattr(model, "alpha_", 0):
+        raise ValueError("An adaptive density has no one bandwidth to score. Draw the fit without adaptive.")
+    is_flat = is_norm(model.metric) and (model.n_features_in_ == 1 or norm_exponent(model.metric) == 2)
+    criterion = "lscv" if is_flat else "mlcv"
     candidates = np.array([scale_bandwidth(record.bandwidth, 2 ** (k / 3)) for k in range(-6, 5)])
     scores = model.cv_scores(candidates, criterion)
     return replace(record, candidates=candidates, scores=scores, criterion=criterion, scanned=None)

@@ -17,7 +17,7 @@ from gpukde.rows.sketch import Sketch
 Gathered = tuple["Sample", ...] | None
 """Rows from some parts, or None once they have proved too many."""
 
-ARRAYS = {"coordinates": 0, "weights": 0, "values": 1, "numbers": 0, "keys": 0, "groups": 0}
+ARRAYS = {"coordinates": 0, "weights": 0, "values": 1, "numbers": 0, "keys": 0, "groups": 0, "widths": 0}
 """A sample's arrays, and the axis of each that runs over the rows."""
 
 
@@ -26,6 +26,7 @@ class Sample(Rows):
 
     A row is left out by its number. ``numbers`` holds those in a larger table, if these rows are a part of one.
     ``keys`` (n, K) and ``groups`` (n,) are those of `Points`. A row that has a group is left out with all of it.
+    ``widths`` (n,) holds each row's multiple of the bandwidth, if they differ.
     """
 
     resident = True
@@ -39,11 +40,12 @@ class Sample(Rows):
         numbers: Array | None = None,
         keys: Array | None = None,
         groups: Array | None = None,
+        widths: Array | None = None,
         extent: Extent | None = None,
     ) -> None:
         self.backend, self.kept, self.sketch = backend, {}, Sketch(backend, coordinates, extent)
         self.coordinates, self.weights, self.values, self.numbers = coordinates, weights, values, numbers
-        self.keys, self.groups = keys, groups
+        self.keys, self.groups, self.widths = keys, groups, widths
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.backend.name, *self.on_host())
@@ -125,7 +127,8 @@ class Sample(Rows):
 
     def as_queries(self, leave_out: bool) -> Queries:
         """Return the rows as queries of their table, each leaving itself out if asked."""
-        queries = Queries(self.coordinates, keys=self.keys, groups=self.groups if leave_out else None)
+        queries = Queries(self.coordinates, keys=self.keys)
+        queries = replace(queries, groups=self.groups, weights=self.weights) if leave_out else queries
         if self.numbers is not None:
             return replace(queries, exclude=self.numbers if leave_out else None)
         exclude = self.xp.arange(len(self)) if leave_out else None

@@ -44,6 +44,7 @@ def _mean_left_out(
 
 def least_squares_scores(plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
     """Return ``∫f² − 2 mean f₋ᵢ(X_i)`` for each window (Rudemo 1982; Bowman 1984)."""
+    refuse("lscv score", plan.geometry.sphere > 0 and "sphere", plan.is_adaptive and "adaptive")
     mirrored = plan.geometry.domain and plan.geometry.domain.mirrored
     for window in windows:
         refuse(

@@ -1,5 +1,6 @@
 """The selectors of a density's bandwidth."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,10 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from gpukde.bandwidth import scale_bandwidth
+from gpukde.geometry import Geometry
+from gpukde.geometry.sphere import flattened
 from gpukde.kernels import GAUSSIAN
 from gpukde.progress import progress
 from gpukde.selection.criteria import least_squares_scores, likelihood_scores
-from gpukde.selection.density_auto import automatic_density
+from gpukde.selection.density_auto import STEP_SHARE, automatic_density
 from gpukde.selection.density_factors import with_smoothing
 from gpukde.selection.density_plugin import reshaped_plugin
 from gpukde.selection.problem import Problem, Selection, SelectionWarning
@@ -18,9 +21,10 @@ from gpukde.selection.rules import RULES, robust_unit
 from gpukde.selection.search import Search
 from gpukde.selection.share import affordable_summary, shrinkage
 from gpukde.selection.smoothing import with_factors
-from gpukde.selection.space import pooled_steps, search_space
-from gpukde.selection.summary import Summary, summarise
+from gpukde.selection.space import pooled_steps, rounding_steps, search_space
+from gpukde.selection.summary import Summary, place_step, summarise
 from gpukde.selection.untied import merge_unexplained, without_ties
+from gpukde.sums import Plan
 
 SELECTORS = ("auto", "plugin", "lscv", "mlcv", *RULES)
 NO_OPTIMUM = "the criterion has no optimum above the narrowest bandwidth searched, as happens with ties or rounding"
@@ -32,6 +36,8 @@ def select_density(name: str, problem: Problem) -> Selection:
         raise ValueError(f"A density's bandwidth must be numbers or one of {list(SELECTORS)}, got {name!r}.")
     summary = affordable_summary(summarise(problem)) if name == "auto" else summarise(problem)
     with progress(1, "choosing a bandwidth"):
+        if problem.form == "sphere" and name != "mlcv":
+            return _completed(problem, summary, _on_a_map(name, problem.with_gaussian()), together=False)
         if name in ("lscv", "mlcv"):
             return _cross_validated(name, problem, summary)
         gaussian = problem.with_gaussian()
@@ -42,6 +48,27 @@ def select_density(name: str, problem: Problem) -> Selection:
         else:
             selection = _plugin(gaussian, summary) if name == "plugin" else automatic_density(gaussian, summary)
         return _completed(problem, summary, selection, together=name == "auto")
+
+
+def _on_a_map(name: str, problem: Problem) -> Selection:
+    """Choose for places on a sphere as for those on an equal-area map about their centre."""
+    rows, xp, radius = problem.rows.share, problem.rows.xp, problem.plan.geometry.sphere
+    centre = rows.totals(list(rows.coordinates[:, :3].T))
+    flat = rows.replaced(
+        coordinates=flattened(xp, radius, rows.coordinates, centre if centre.any() else np.ones(3)), keys=None
+    )
+    geometry, names = Geometry(groups=problem.plan.geometry.groups), problem.names and problem.names[1:]
+    found = select_density(
+        name,
+        replace(problem, plan=Plan(flat, geometry), form="scalar" if problem.columns == 3 else "diagonal", names=names),
+    )
+    factor = shrinkage(rows.effective_size, problem.rows.effective_size, problem.dimension)
+    least = 0.0 if name in RULES else STEP_SHARE * place_step(rows, radius)
+
+    def placed(h: np.ndarray) -> np.ndarray:
+        return np.r_[np.full(3, max(math.sqrt(h[0] * h[1]) * factor, least)), h[2:] * factor]
+
+    return replace(found, bandwidth=placed(found.bandwidth), candidates=np.array(list(map(placed, found.candidates))))
 
 
 def _completed(problem: Problem, summary: Summary, selection: Selection, together: bool) -> Selection:
@@ -73,7 +100,7 @@ def _cross_validated(name: str, problem: Problem, summary: Summary) -> Selection
         return (likelihood_scores if name == "mlcv" else least_squares_scores)(plan, windows, rtol)
 
     space = with_factors(
-        problem, search_space(problem, summary, pooled_steps(problem, summary.steps) * problem.kernel_width)
+        problem, search_space(problem, summary, rounding_steps(problem, summary) * problem.kernel_width)
     )
     search, d = Search(name, scores, space, len(plan)), problem.columns * (not problem.only_factors)
     with progress(2) as advance:
@@ -87,5 +114,7 @@ def _cross_validated(name: str, problem: Problem, summary: Summary) -> Selection
         reason = "the criterion is infinite at every bandwidth, as happens when a row has no other in its window"
     message = f"bandwidth={name!r}: {reason}. The plug-in bandwidth is used, and no less than the rounding step."
     warnings.warn(message, SelectionWarning, stacklevel=5)
-    bandwidth = _completed(problem, summary, _plugin(problem.with_gaussian(), summary), together=False).bandwidth
+    gaussian = problem.with_gaussian()
+    found = _on_a_map("plugin", gaussian) if problem.form == "sphere" else _plugin(gaussian, summary)
+    bandwidth = _completed(problem, summary, found, together=False).bandwidth
     return replace(search.record(None), bandwidth=bandwidth, method="plugin", fallback=reason)

@@ -32,6 +32,7 @@ LEAST_FOLD_ROWS, MOST_FOLDS = 400, 6
 LEAST_INSIDE, MASS = 0.88, 0.95
 PROBE, PROBE_RTOL = 2000, 1e-3
 LONELIEST, COMPANY, FILLED_ROWS = 0.03, 15, 10
+WITH_COMPANY = "widened until it covers rows left out with their company"
 
 
 def automatic_density(problem: Problem, summary: Summary) -> Selection:
@@ -55,10 +56,14 @@ def automatic_density(problem: Problem, summary: Summary) -> Selection:
             factor = shrinkage(share.effective_size, independent, d)
             first, selection = scale_bandwidth(first, factor), selection.scaled(factor, floors)
         advance()
-        factor = _covering_factor(problem.on(whole.sample), whole, selection.bandwidth, first)
+        factor, company = _covering_factor(problem.on(whole.sample), whole, selection.bandwidth, first)
     if factor > 1:
         bandwidth = capped(problem, scale_bandwidth(selection.bandwidth, factor))
-        selection = replace(selection, bandwidth=bandwidth, fallback="widened until it covers left-out rows")
+        selection = replace(
+            selection,
+            bandwidth=bandwidth,
+            fallback=WITH_COMPANY if company else "widened until it covers left-out rows",
+        )
     every = rows.effective_size * problem.rows.effective_size / summary.sample.effective_size
     partial = share is not rows or len(summary.sample) < len(problem.rows)
     used = selection.subsample or (len(share) if partial else None)
@@ -109,8 +114,10 @@ def _by_likelihood(problem: Problem, summary: Summary, floors: np.ndarray) -> tu
     return selection.bandwidth, selection
 
 
-def _covering_factor(problem: Problem, summary: Summary, bandwidth: np.ndarray, first: np.ndarray) -> float:
-    """Return about the least factor, from one up, at which a Gaussian bandwidth covers left-out rows.
+def _covering_factor(
+    problem: Problem, summary: Summary, bandwidth: np.ndarray, first: np.ndarray
+) -> tuple[float, bool]:
+    """Return about the least factor, from one up, at which a Gaussian covers left-out rows, and if they are tracks.
 
     The rows of a track vouch for each other. That shows in that the bandwidth settles on nearly empty windows, while
     under the ``first`` one even the loneliest rows have more company than a thin tail would give. A row then leaves
@@ -156,4 +163,4 @@ def _covering_factor(problem: Problem, summary: Summary, bandwidth: np.ndarray, 
     while high > 1.06 * low:
         middle = math.sqrt(low * high)
         low, high = (low, middle) if covers(middle) else (middle, high)
-    return high
+    return high, company > summary.exact_repeats.min()

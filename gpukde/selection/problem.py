@@ -80,7 +80,7 @@ class Problem:
 
     @property
     def dimension(self) -> int:
-        return self.columns if self.distance_range is None else METRIC_DIMENSION
+        return self.columns - (self.form == "sphere") if self.distance_range is None else METRIC_DIMENSION
 
     @property
     def rate(self) -> float:
@@ -103,9 +103,8 @@ class Problem:
     def window(self, bandwidth: np.ndarray) -> Window:
         """A bandwidth with no widths for the factors pays no heed to them."""
         widths, smoothing = split_widths(bandwidth, self.columns)
-        return Window(
-            self.kernel, widths, self.p, mixing=Mixing(self.factors, smoothing) if self.factors and smoothing else None
-        )
+        mixing = Mixing(self.factors, smoothing) if self.factors and smoothing else None
+        return Window(self.kernel, widths, self.p, mixing=mixing, sphere=self.plan.geometry.sphere)
 
     def along_columns(self, multiple: float, bandwidth: np.ndarray) -> np.ndarray:
         """Return this multiple for each of the columns' widths, and one for the factors'."""

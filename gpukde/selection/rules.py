@@ -8,7 +8,12 @@ from gpukde.selection.summary import Summary, check_independent
 
 
 def pooled(form: str, scales: np.ndarray) -> np.ndarray:
-    """Return the columns' scales, or for a round kernel their root mean square in every column."""
+    """Return the columns' scales, or for a round kernel their root mean square in every column.
+
+    A sphere's three coordinates share theirs, as those of two columns.
+    """
+    if form == "sphere":
+        return np.r_[np.full(3, np.hypot.reduce(scales[:3]) / np.sqrt(2)), scales[3:]]
     return np.full(len(scales), np.hypot.reduce(scales) / np.sqrt(len(scales))) if form == "scalar" else scales
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from gpukde.bandwidth import column_widths, resized, scale_bandwidth, whitening
 from gpukde.selection.problem import Problem
 from gpukde.selection.rules import pooled, robust_unit
-from gpukde.selection.summary import Summary, varies
+from gpukde.selection.summary import Summary, place_step, varies
 
 # Past this many columns a matrix keeps the axes of its reference, and only their lengths are searched.
 MOST_FREE_COLUMNS = 6
@@ -20,7 +20,12 @@ Widths = float | np.ndarray
 
 
 def parameter_count(form: str, d: int) -> int:
-    return 1 if form == "scalar" else d * (d + 1) // 2 if form == "full" and d <= MOST_FREE_COLUMNS else d
+    return d * (d + 1) // 2 if form == "full" and d <= MOST_FREE_COLUMNS else d + 1 - sharing(form, d)
+
+
+def sharing(form: str, d: int) -> int:
+    """Return how many of the first columns share one width."""
+    return {"scalar": d, "sphere": 3}.get(form, 1)
 
 
 class Space:
@@ -39,10 +44,11 @@ class Space:
         d = len(reference)
         self.floors, self.ceilings = floors, np.maximum(ceilings, floors)
         self.reference = resized(reference, np.clip(column_widths(reference), self.floors, self.ceilings))
-        self.axes = 1 if form == "scalar" else d
+        self.axis_of = np.maximum(np.arange(d) + 1 - sharing(form, d), 0)
+        self.axes, firsts = int(self.axis_of[-1]) + 1, np.unique(self.axis_of, return_index=True)[1]
         self.pairs = np.triu_indices(d if reference.ndim == 2 and d <= MOST_FREE_COLUMNS else 0, 1)
         widths = column_widths(self.reference)
-        low, high = np.log(self.floors / widths)[: self.axes], np.log(self.ceilings / widths)[: self.axes]
+        low, high = np.log(self.floors / widths)[firsts], np.log(self.ceilings / widths)[firsts]
         if reference.ndim == 2:
             self.root = np.linalg.inv(whitening(self.reference) * widths[:, None]) * widths[:, None]
             low, high = np.full(d, low.min()), np.full(d, high.max())
@@ -50,7 +56,7 @@ class Space:
         self.low, self.high = np.concatenate([low, -turn]), np.concatenate([high, turn])
         self.size = len(self.low)
         self.flat_widths: Widths = flat
-        self.flat = np.log(flat / widths)[: self.size] if reference.ndim == 1 else np.full(self.size, np.inf)
+        self.flat = np.log(flat / widths)[firsts] if reference.ndim == 1 else np.full(self.size, np.inf)
 
     def clip(self, point: np.ndarray) -> np.ndarray:
         return np.clip(point, self.low, self.high)
@@ -62,7 +68,7 @@ class Space:
 
     def bandwidth(self, point: np.ndarray) -> np.ndarray:
         if self.reference.ndim == 1:
-            return self.reference * np.exp(point)
+            return self.reference * np.exp(point[self.axis_of])
         logarithm = np.diag(point[: self.axes])
         logarithm[self.pairs] = logarithm[self.pairs[::-1]] = point[self.axes :]
         values, vectors = np.linalg.eigh(logarithm)
@@ -75,7 +81,7 @@ class Space:
     def on_floor(self, point: np.ndarray) -> np.ndarray:
         """Return which columns are as narrow as they may be."""
         narrowest = column_widths(self.bandwidth(point)) <= self.floors * (1 + 1e-9)
-        return narrowest | (point <= self.low)[: self.axes]
+        return narrowest | (point <= self.low)[self.axis_of]
 
 
 def pinned(form: str, bandwidth: np.ndarray) -> Space:
@@ -87,11 +93,15 @@ def pinned(form: str, bandwidth: np.ndarray) -> Space:
 
 def pooled_steps(problem: Problem, steps: np.ndarray, pick: Callable[[np.ndarray], float] = np.max) -> np.ndarray:
     """Return the columns' rounding steps, or for a round kernel one of them in every column."""
-    return (
-        np.full(len(steps), pick(steps[varies(problem.rows)]))
-        if problem.form == "scalar" and not problem.only_factors
-        else steps
-    )
+    count = sharing(problem.form, len(steps))
+    varying = steps[:count][varies(problem.rows)[:count]]
+    return np.r_[np.full(count, pick(varying)), steps[count:]] if len(varying) else steps
+
+
+def rounding_steps(problem: Problem, summary: Summary) -> np.ndarray:
+    if problem.form == "sphere":
+        return np.r_[np.full(3, place_step(summary.sample, problem.plan.geometry.sphere)), summary.steps[3:]]
+    return pooled_steps(problem, summary.steps)
 
 
 def capped(problem: Problem, bandwidth: np.ndarray, floors: Widths = 0.0) -> np.ndarray:

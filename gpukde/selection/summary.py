@@ -10,6 +10,7 @@ import numpy as np
 
 from gpukde.backends import get_backend
 from gpukde.backends.values import count_true
+from gpukde.geometry.sphere import DEGREE, in_degrees
 from gpukde.names import describe_columns
 from gpukde.rows import Rows, Sample
 from gpukde.selection.problem import Problem
@@ -154,6 +155,12 @@ class Summary:
         return about((near + self._ranges * self._near.means(lambda xp, rows: shifted(rows))).tolist())
 
 
+def place_step(rows: Sample, radius: float) -> float:
+    """Return the rounding step of places on a sphere, as a length: that of their latitudes."""
+    degrees = rows.xp.round(in_degrees(rows.xp, rows.coordinates[:, :3])[:, 1:], 9)
+    return float(Summary(Sample(rows.backend, degrees, rows.weights)).steps[0]) * DEGREE * radius
+
+
 def varies(rows: Rows) -> np.ndarray:
     return rows.high - rows.low > ROUNDING * abs(rows.low)
 
@@ -166,6 +173,8 @@ def summarise(problem: Problem) -> Summary:
     if problem.by_distances or problem.only_factors:
         return summary
     varying = varies(problem.rows)
+    if problem.form == "sphere":
+        varying[:3] = varying[:3].any()
     if not (varying.any() if problem.form == "scalar" else varying.all()):
         verb, pronoun = ("is", "it") if (~varying).sum() == 1 else ("are", "them")
         raise ValueError(

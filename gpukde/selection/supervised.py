@@ -10,6 +10,7 @@ import numpy as np
 
 from gpukde.backends.values import count_true, probe_rows
 from gpukde.bandwidth import Window, column_widths, resized
+from gpukde.geometry.refusals import refuse
 from gpukde.kernels import GAUSSIAN
 from gpukde.names import describe_columns
 from gpukde.progress import progress
@@ -40,6 +41,7 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
         raise ValueError(f"bandwidth must be numbers, Nearest(k) or one of {list(SELECTORS)}, got {name!r}.")
     if name == "plugin" and not (isinstance(loss, SquaredError) and not problem.by_distances):
         raise ValueError("bandwidth='plugin' is for the conditional mean of rows with coordinates. Use 'cv'.")
+    refuse(name == "plugin" and "response plugin", problem.form)
     summary = affordable_summary(summarise(problem)) if name == "auto" else summarise(problem)
     with progress(1, "choosing a bandwidth"):
         if name == "auto":
@@ -48,6 +50,7 @@ def select_supervised(name: str, problem: Problem, loss: Loss) -> Selection:
             problem, summary = problem.on(rows), Summary(rows)
         steps = np.array([column.ties.step * (column.ties.levels > MOST_CATEGORIES) for column in summary.columns])
         steps = pooled_steps(problem, steps, np.min) if not problem.by_distances else 0 * steps
+        steps[: 3 * (problem.form == "sphere")] = 0
         if isinstance(loss, SquaredError) and name == "plugin":
             return _plugin(problem, summary, loss, steps)
         search_of = _searches(problem, summary, loss, steps, polish=True)

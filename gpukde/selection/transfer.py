@@ -40,7 +40,7 @@ def for_all_rows(
     active, is_column = widths < space.flat_widths, np.arange(len(widths)) < d
     whole = problem.rows.effective_size if each is None else share.effective_size * each
     dimension = problem.dimension if problem.form == "scalar" else active[:d].sum() * (not problem.only_factors)
-    factor = shrinkage(share.effective_size, whole, dimension)
+    factor = shrinkage(share.effective_size, whole, dimension - (problem.form == "sphere" and active[0]))
     multiples = np.where(active, np.where(is_column, factor, factor**2), 1.0)
     if (problem.factors or problem.plan.geometry.groups) and factor < 0.95:
         # More rows of the same groups may add nothing, and a share may hold too few of a level to show its worth.

@@ -12,6 +12,8 @@ from gpukde.backends.values import Fields
 from gpukde.bandwidth import Window, whitening
 from gpukde.factors import flat_index
 from gpukde.geometry.domain import Domain
+from gpukde.geometry.scale import Scale
+from gpukde.geometry.sphere import DEGREE, in_degrees
 from gpukde.kernels import Tabulated
 from gpukde.rows import Sample
 from gpukde.rows.members import Members
@@ -19,6 +21,7 @@ from gpukde.statistics.distribution import TIGHTEST_TOLERANCE, Distribution
 from gpukde.sums import Array, Nodes, Plan
 from gpukde.sums.cumulative.cells import normal_cell_masses
 from gpukde.sums.cumulative.line import line_cumulative
+from gpukde.sums.paths.rungs import rungs_of
 
 # Up to these steps, in bandwidths, nodes add up to the mass: within 1e-3 for a Gaussian, and a percent or so otherwise.
 NORMAL_STEP, OTHER_STEP = 1.5, 0.35
@@ -30,13 +33,18 @@ LOG2_OFFSETS, DRAWS = 12, 2**22
 def steps_per_cell(window: Window, axes: Sequence[np.ndarray]) -> np.ndarray:
     """Return into how many parts each axis's widest cell must be cut to resolve the window. A matrix may be thin."""
     widths = 1 / np.linalg.norm(whitening(window.bandwidth), axis=1)
+    widths = widths[1:] if window.sphere else widths
     steps = np.array([np.diff(axis).max() for axis in axes])
+    if window.sphere:
+        steps[:2] *= window.sphere * DEGREE * np.array([np.cos(abs(axes[1]).min() * DEGREE), 1])
     return np.ceil(steps / widths / (NORMAL_STEP if window.is_normal else OTHER_STEP))
 
 
-def cell_means(plan: Plan, window: Window, nodes: Nodes, widths: Sequence[np.ndarray], rtol: float) -> Array:
-    """Return the means over the cells, which meet midway between the nodes. ``widths`` are theirs in users' units."""
+def cell_means(plan: Plan, window: Window, nodes: Nodes, scales: Sequence[Scale], rtol: float) -> Array:
+    """Return the means over the cells, which meet midway between the nodes, in the units of the axes' scales."""
     xp, axes, edges = plan.xp, nodes.axes, [cell_edges(axis) for axis in nodes.axes]
+    if window.sphere:
+        edges[1] = edges[1].clip(-90, 90)
     [masses] = plan.rows.reduce(_added, _part_masses, window, plan.geometry.domain, edges, rtol).values()
     for affinity in window.affinities:
         masses = affinity.mixed(xp, masses)
@@ -45,22 +53,35 @@ def cell_means(plan: Plan, window: Window, nodes: Nodes, widths: Sequence[np.nda
         wanted = flat_index(list(nodes.keys.T), [affinity.size for affinity in window.affinities])  # type: ignore[union-attr]
         masses = masses.take(xp.asarray(wanted), axis=-1) / math.exp(window.mixing.log_total)
     masses = xp.moveaxis(masses, -1, 0) / plan.rows.total_weight
-    parts = steps_per_cell(window, axes)
+    parts = steps_per_cell(narrowest(plan, window), axes)
     if not _is_exact(window) and len(nodes) * parts.prod() <= MOST_SUBNODES:
         # Draws have the right total, and sums at finer nodes the smoother shape.
         counts = parts.astype(int).tolist()
         finer = Nodes(
-            xp, [_centres(edge, count) for edge, count in zip(edges, counts, strict=True)], LOG_FLOOR, nodes.keys
+            xp,
+            [_centres(edge, count) for edge, count in zip(edges, counts, strict=True)],
+            LOG_FLOOR,
+            nodes.keys,
+            nodes.sphere,
         )
         sums = plan.sums(finer, window, rtol)
         shape = plan.backend.unscaled(sums.total, sums.log_scale, 0.0)
         shape = shape.reshape([-1, *(n for axis, count in zip(axes, counts, strict=True) for n in (len(axis), count))])
-        shape = shape.sum(axis=tuple(range(2, shape.ndim, 2))) * _volumes(xp, list(map(np.diff, edges)))
+        shape = shape.sum(axis=tuple(range(2, shape.ndim, 2))) * _volumes(xp, edges, window.sphere)
         masses = shape * (masses.sum() / xp.maximum(shape.sum(), 1e-300))
-    return masses / _volumes(xp, widths)
+    return masses / _volumes(
+        xp, [s.backward(np, edge) / s.unit for s, edge in zip(scales, edges, strict=True)], window.sphere
+    )
 
 
-def _volumes(xp: Any, widths: Sequence[np.ndarray]) -> Array:
+def narrowest(plan: Plan, window: Window) -> Window:
+    return window.scaled(rungs_of(plan.rows.share)[-1][0])
+
+
+def _volumes(xp: Any, edges: Sequence[np.ndarray], sphere: float) -> Array:
+    widths = list(
+        map(np.diff, [edges[0] * DEGREE * sphere, np.sin(edges[1] * DEGREE) * sphere, *edges[2:]] if sphere else edges)
+    )
     return functools.reduce(lambda volume, along: volume[..., None] * xp.asarray(along), widths, xp.ones(()))
 
 
@@ -79,7 +100,7 @@ def cell_edges(axis: np.ndarray) -> np.ndarray:
 
 
 def _is_exact(window: Window) -> bool:
-    return window.bandwidth.ndim == 1 and (window.is_normal or len(window.bandwidth) == 1)
+    return window.bandwidth.ndim == 1 and not window.sphere and (window.is_normal or len(window.bandwidth) == 1)
 
 
 def _added(first: Fields, second: Fields) -> Fields:
@@ -104,6 +125,13 @@ def _masses(
     window: Window, domain: Domain | None, edges: list[np.ndarray], rtol: float, rows: Sample, among: int = 0
 ) -> Array:
     """Return the weight that these rows put in each cell. Rows ``among`` more get their share of the draws."""
+    if rows.widths is not None:
+        return sum(
+            _masses(window.scaled(width), domain, edges, rtol, some, among or len(rows))
+            for width, some, _ in rungs_of(rows)
+        )
+    if window.sphere:
+        return _drawn_masses(Distribution(rows, window, domain), edges, DRAWS * len(rows) // (among or len(rows)))
     xp, draws, tolerance = rows.xp, DRAWS * len(rows) // (among or len(rows)), max(rtol / 1000, TIGHTEST_TOLERANCE)
     if domain is not None:
         edges = list(edges)
@@ -142,6 +170,9 @@ def _drawn_masses(distribution: Distribution, edges: list[np.ndarray], count: in
         numbers = np.arange(start, min(start + DRAWS // 4, n * each))
         drawn_rows = xp.asarray(numbers // each)
         draws = distribution.draws(drawn_rows, offsets[numbers % len(offsets)])
+        if distribution.window.sphere:
+            draws = in_degrees(xp, draws)
+            draws[:, 0] = float(edges[0][0]) + (draws[:, 0] - float(edges[0][0])) % 360
         cells, weights = 0, xp.ones(len(draws)) * rows.points.amounts(0, drawn_rows) / each
         for k, edge in enumerate(edges):
             place = xp.searchsorted(xp.asarray(edge), xp.ascontiguousarray(draws[:, k]), side="right") - 1

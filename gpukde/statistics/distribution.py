@@ -9,16 +9,18 @@ import numpy as np
 from scipy.special import betaincinv, gammaincinv, ndtri
 
 from gpukde.bandwidth import Window, whitening
-from gpukde.geometry.domain import Domain
+from gpukde.geometry import Domain, Geometry
 from gpukde.geometry.images import Mirrors
 from gpukde.geometry.refusals import refuse
-from gpukde.kernels import Power, Tabulated
+from gpukde.geometry.sphere import moved
+from gpukde.kernels import Power, Tabulated, share_within
 from gpukde.rows import Sample
 from gpukde.sums import Array, Queries
 from gpukde.sums.cumulative.lattice import normal_cumulative
 from gpukde.sums.cumulative.line import gaussian_reach, line_cumulative
 from gpukde.sums.cumulative.pairs import block_numbers
 from gpukde.sums.cumulative.ranks import search_sorted
+from gpukde.sums.paths.rungs import rungs_of
 
 TIGHTEST_TOLERANCE = 1e-13
 BRACKETS = 1024
@@ -47,6 +49,8 @@ class Distribution(NamedTuple):
         """Return the least x at which the cdf reaches each share, by bisection. 0 and 1 give the support's ends."""
         xp, points, h = self.sample.xp, self.sample.points, float(self.window.bandwidth[0])
         cdf = self._cdf(TIGHTEST_TOLERANCE)
+        widths = [width for width, *_ in rungs_of(self.sample)]
+        h, least = h * widths[0], h * widths[-1]
         margin = h * self._reach(TIGHTEST_TOLERANCE)
         first, last = self._support(margin)
         rows = np.sort(self.sample.sketch.probe[:, 0])[:: -(-len(self.sample.sketch.probe) // BRACKETS)]
@@ -57,7 +61,7 @@ class Distribution(NamedTuple):
         reached = xp.asarray(np.maximum.accumulate(self.sample.backend.to_host(cdf(marks[:, None]))))
         bracket = xp.clip(xp.searchsorted(reached, targets), 1, len(marks) - 1)
         low, high = marks[bracket - 1], marks[bracket]
-        precision = min(h, last - first) * rtol / 16
+        precision = min(least, last - first) * rtol / 16
         while True:
             middle = low / 2 + high / 2
             if not len(open_ := xp.flatnonzero((high - low > precision) & (low < middle) & (middle < high))):
@@ -73,20 +77,44 @@ class Distribution(NamedTuple):
         xp = self.sample.xp
         drawn, coordinates = xp.asarray(offsets), self.sample.points.coordinates
         matrix = xp.asarray(np.linalg.inv(whitening(self.window.bandwidth)))
+        if self.sample.widths is not None:
+            drawn *= self.sample.widths[rows, None]
+        if self.window.sphere:
+            return self._folded(self._on_sphere(rows, drawn))
         if self.window.mixing and self.window.mixing.factors.alone:
             return 0 * drawn
         step = max(1, block_numbers(self.sample) // len(matrix))
         for start in range(0, len(rows), step):
             some = slice(start, start + step)
             drawn[some] = coordinates.take(rows[some], axis=0) + drawn[some] @ matrix
-        for k in self.domain.columns if self.domain else ():
-            assert self.domain is not None
-            drawn[:, k] = self.domain.fold(xp, drawn[:, k], k)
-        return drawn
+        return self._folded(drawn)
+
+    @property
+    def dimension(self) -> int:
+        return len(self.window.bandwidth) - bool(self.window.sphere)
+
+    def _folded(self, drawn: Array) -> Array:
+        return Geometry(domain=self.domain).folded(self.sample.xp, drawn)
+
+    def _on_sphere(self, rows: Array, offsets: Array) -> Array:
+        """The first two offsets make a chord, whose distribution is the plane's, cut at the diameter."""
+        xp, radius, h, kernel = self.sample.xp, self.window.sphere, self.window.bandwidth, self.window.profile
+        assert not isinstance(kernel, Tabulated)
+        chords, places = xp.hypot(offsets[:, 0], offsets[:, 1]), self.sample.coordinates.take(rows, axis=0)
+        radii = np.linspace(0, self._reach(TIGHTEST_TOLERANCE), 4097)
+        for width, *_ in rungs_of(self.sample):
+            if (diameter := 2 * radius / (width * h[0])) < radii[-1]:
+                shares, kept = (share_within(kernel, self.dimension, r) for r in (radii, np.array(diameter)))
+                table = xp.asarray(np.interp(shares * kept, shares, radii) * width)
+                cut = xp.interp(chords, xp.asarray(radii * width), table)
+                chords = cut if self.sample.widths is None else xp.where(self.sample.widths[rows] == width, cut, chords)
+        places[:, :3] = moved(xp, radius, places[:, :3], chords * float(h[0]), xp.arctan2(offsets[:, 1], offsets[:, 0]))
+        places[:, 3:] += offsets[:, 2:] * xp.asarray(h[3:])
+        return places
 
     def random(self, count: int, rng: np.random.Generator) -> Queries:
         """Return independent draws. The random numbers are made on the host, so a seed means the same everywhere."""
-        d, p, profile = len(self.window.bandwidth), self.window.p, self.window.profile
+        d, p, profile = self.dimension, self.window.p, self.window.profile
         rows = self._rows(rng.random(count), None)
         keys = self._keys(rows, rng.random((count, self._factors)))
         if self.window.is_normal:
@@ -102,15 +130,13 @@ class Distribution(NamedTuple):
         """Return draws from a Sobol sequence, whose averages settle far sooner than those of independent ones."""
         from scipy.stats.qmc import Sobol
 
-        shares = (
-            Sobol((d := len(self.window.bandwidth)) + 2 + self._factors, seed=0).random_base2(log2_count) + 2.0**-31
-        )
+        shares = Sobol((d := self.dimension) + 2 + self._factors, seed=0).random_base2(log2_count) + 2.0**-31
         rows = self._rows(shares[:, 0], self.sample.xp.argsort(self.sample.points.coordinates[:, 0]))
         return Queries(self.draws(rows, self.offsets(shares[:, 1 : d + 2])), keys=self._keys(rows, shares[:, d + 2 :]))
 
     def offsets(self, shares: np.ndarray) -> np.ndarray:
         """Return the kernel's (m, d) offsets, in bandwidths, for (m, d + 1) evenly spread numbers between 0 and 1."""
-        d, p, profile = len(self.window.bandwidth), self.window.p, self.window.profile
+        d, p, profile = self.dimension, self.window.p, self.window.profile
         if self.window.is_normal:
             return ndtri(shares[:, :-1])
         directions = ndtri(shares[:, 1:]) if p == 2 else 2 * shares[:, 1:] - 1
@@ -155,6 +181,15 @@ class Distribution(NamedTuple):
 
     def _cdf(self, rtol: float) -> Callable[[Array], Array]:
         """Return the cdf: the mass of the rows and their images in the box from the domain's low corner."""
+        if self.sample.widths is not None:
+            parts = [
+                (
+                    rows.total_weight / self.sample.total_weight,
+                    Distribution(rows, self.window.scaled(width), self.domain)._cdf(rtol),
+                )
+                for width, rows, _ in rungs_of(self.sample)
+            ]
+            return lambda queries: self.sample.xp.minimum(sum(share * cdf(queries) for share, cdf in parts), 1.0)
         xp, domain, h, kernel = self.sample.xp, self.domain, self.window.bandwidth, self.window.profile
         assert not isinstance(kernel, Tabulated)
         closed = [] if domain is None else np.flatnonzero(np.isfinite(domain.low)).tolist()

@@ -12,6 +12,7 @@ from gpukde.bandwidth import Magnitudes, column_widths, resized, scale_bandwidth
 from gpukde.kernels import Tabulated, equivalent_width
 from gpukde.progress import progress
 from gpukde.selection.criteria import others_means
+from gpukde.selection.rules import pooled
 from gpukde.selection.summary import Summary
 from gpukde.statistics.deviations import Grouped, Independent, Scatter
 from gpukde.statistics.local_fit import LocalFit, LocalMean
@@ -100,7 +101,7 @@ def confidence_band(
     """
     xp, window = fit.plan.xp, fit.window
     [targets] = fit.plan.with_radii(queries, [window])
-    dimension = min(len(window.bandwidth), 4)
+    dimension = min(len(window.bandwidth) - bool(window.sphere), 4)
     local = _localised(fit)
     narrow = _scaled(local, BIAS_KEPT ** (2 / (4 + dimension)))
     estimates = fit.estimates(targets)
@@ -133,7 +134,9 @@ def _localised(fit: LocalFit) -> LocalFit:
     assert not isinstance(window.profile, Tabulated)
     d, widths = len(window.bandwidth), column_widths(window.bandwidth)
     if fit.plan.geometry.kind == "norm":
-        radii: Any = Summary(fit.plan.unwrapped).deviations * math.sqrt(d)
+        radii: Any = pooled(
+            "sphere" if window.sphere else "diagonal", Summary(fit.plan.unwrapped).deviations
+        ) * math.sqrt(d)
     else:
         radii = (fit.plan.searcher.distance_range() or (0.0, 0.0))[1] / math.sqrt(2)
     limits = radii * (WIDEST * equivalent_width(window.profile, d, window.p))
@@ -156,8 +159,8 @@ def _pooled_noise(mean: LocalFit, noise: Noise, units: list[Scatter], targets: T
     With groups, those count groups, and the third result is the share of the variance that is common to a group.
     """
     xp, count, grouped = mean.plan.xp, mean.columns, len(units) > 1
-    pooled = mean.with_errors(targets, [*units, *noise.independent, *(noise.scatter if grouped else [])])[count:] ** 2
-    shares, by_rows, by_groups = xp.split(pooled, [len(units), len(units) + count])
+    squares = mean.with_errors(targets, [*units, *noise.independent, *(noise.scatter if grouped else [])])[count:] ** 2
+    shares, by_rows, by_groups = xp.split(squares, [len(units), len(units) + count])
     variances, freedom, shared = by_rows / shares[0], xp.maximum(1 / shares[-1], LEAST_FREEDOM), 0.0
     if grouped:
         crowding = xp.maximum(shares[1] / shares[0] - 1, 1e-9)

@@ -19,7 +19,7 @@ from gpukde.geometry.distances import Called, Precomputed
 from gpukde.geometry.scale import Scale
 from gpukde.geometry.scales import Scales
 from gpukde.inputs import Library
-from gpukde.metrics import Minkowski
+from gpukde.metrics import Minkowski, Sphere
 from gpukde.rows import Rows, Sample
 from gpukde.rows.chunks import Chunked, Conversion, Outline, Stream
 from gpukde.selection import Selection
@@ -48,6 +48,7 @@ VALUES: dict[str, Any] = {
     "Scale": Scale,
     "Scales": Scales,
     "Selection": Selection,
+    "Sphere": Sphere,
 }
 TAGS = {kind: tag for tag, kind in VALUES.items()}
 

@@ -72,6 +72,8 @@ def migrated(owner: str, state: dict[str, Any], assemble: Any) -> dict[str, Any]
     if "bandwidth_form" in state:
         # Classes and quantiles took no periods, and none took scales.
         state = {"periods": None, "scales": None, **state}
+    if owner == "KernelDensity":
+        state = {"adaptive": False, **state}
     if "n_neighbors" in state:
         state = {"scales": None, **state}
     if (rows := old.get("_sample")) is None:

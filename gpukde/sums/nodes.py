@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpukde.backends.values import Array, Queries
+from gpukde.geometry.sphere import placed
 from gpukde.progress import progress
 
 BATCH_NUMBERS = 2**23
@@ -16,17 +17,25 @@ class Nodes:
     """The nodes of a product grid, numbered in C order. The methods are those of `Queries`.
 
     With factors, the grid comes once for each row of ``keys``, a host array, as if that were its first axis.
+    On a ``sphere`` of that radius, the first two axes are longitude and latitude.
     """
 
     def __init__(
-        self, xp: Any, axes: Sequence[np.ndarray], log_floor: float | None = None, keys: np.ndarray | None = None
+        self,
+        xp: Any,
+        axes: Sequence[np.ndarray],
+        log_floor: float | None = None,
+        keys: np.ndarray | None = None,
+        sphere: float = 0.0,
     ) -> None:
         self.xp, self.axes, self.log_floor, self.keys = xp, axes, log_floor, keys
+        self.sphere = sphere
 
     def __len__(self) -> int:
         return math.prod(map(len, self.axes)) * (1 if self.keys is None else len(self.keys))
 
     def column(self, k: int) -> Array:
+        k -= bool(self.sphere)
         later = math.prod(map(len, self.axes[k + 1 :]))
         shape = len(self) // (len(self.axes[k]) * later), len(self.axes[k]), later
         return self.xp.broadcast_to(self.xp.asarray(self.axes[k])[:, None], shape).ravel()
@@ -36,6 +45,7 @@ class Nodes:
         for k in reversed(range(len(self.axes))):
             index, position = self.xp.divmod(index, len(self.axes[k]))
             coordinates[:, k] = self.xp.asarray(self.axes[k])[position]
+        coordinates = placed(self.xp, self.sphere, coordinates) if self.sphere else coordinates
         keys = None if self.keys is None else self.xp.asarray(self.keys)[index]
         return Queries(coordinates, log_floor=self.log_floor, keys=keys)
 

@@ -21,6 +21,7 @@ from gpukde.rows.sketch import Sketch
 from gpukde.sums.neighbours.radii import radii_scan
 from gpukde.sums.neighbours.search import Searcher, distinct_queries
 from gpukde.sums.nodes import Nodes, Targets
+from gpukde.sums.paths import rungs
 from gpukde.sums.paths.lattice import outskirts
 from gpukde.sums.paths.lattice.path import LatticePath
 from gpukde.sums.paths.levels import by_levels
@@ -100,6 +101,11 @@ class Plan:
         return Searcher(self.sample, self.geometry, self.others)
 
     @property
+    def is_adaptive(self) -> bool:
+        """Whether each row has a width of its own. Its weight then counts over its window's share of the volume."""
+        return self.rows.share.widths is not None
+
+    @property
     def others(self) -> int:
         """The fewest rows that remain when one is left out, with its group."""
         if not self.geometry.groups:
@@ -157,6 +163,8 @@ class Plan:
         """Return sums within the tolerance, at queries in the domain."""
         if not len(queries):
             return Sums.zeros(self.xp, len(request.terms), 0)
+        if self.is_adaptive:
+            return rungs.careful(self, queries, request)
         log.debug(path)
 
         def swept(some: Queries) -> Sums:
@@ -173,7 +181,11 @@ class Plan:
             request = requests[index]
             if small or not len(queries) or sized[index].radii is not None or queries.origins is not None:
                 yield index, self.careful(sized[index], request, "direct")
-            elif sums := self.lattice.at_points(queries, request):
+            elif (
+                sums := rungs.fast(self, queries, request)
+                if self.is_adaptive
+                else self.lattice.at_points(queries, request)
+            ):
                 yield index, self._settled(sums, queries, request)
             elif sums := by_levels(self, queries, request):
                 yield index, sums
@@ -191,19 +203,26 @@ class Plan:
 
     def _on_grid(self, nodes: Nodes, request: Request) -> Sums:
         xp, domain, axes = self.xp, self.geometry.domain, list(nodes.axes)
+        if nodes.sphere:
+            return self._node_by_node(nodes, request)
         for k in domain.columns if domain else ():
             axes[k] = domain.fold(np, axes[k], k)  # type: ignore[union-attr]
         inside = Nodes(xp, axes, nodes.log_floor, nodes.keys)
-        if not (sums := self.lattice.on_grid(inside, request)):
-            sums = Sums(xp.empty(len(nodes)), xp.empty((len(request.terms), len(nodes))))
-            for index, queries in nodes.batches():
-                sums.put(index, self.sums(queries, request.window, request.rtol, request.terms))
-            return sums
+        if not (
+            sums := rungs.fast(self, inside, request) if self.is_adaptive else self.lattice.on_grid(inside, request)
+        ):
+            return self._node_by_node(nodes, request)
         sums = self._settled(sums, inside, request)
         for k in domain.mirrored if domain else ():
             if not (within := axes[k] == nodes.axes[k]).all():
                 shaped = sums.scaled.reshape(-1, len(within), len(Nodes(xp, axes[k + 1 :])))
                 sums.scaled = (shaped * xp.asarray(within)[:, None]).reshape(len(request.terms), -1)
+        return sums
+
+    def _node_by_node(self, nodes: Nodes, request: Request) -> Sums:
+        sums = Sums(self.xp.empty(len(nodes)), self.xp.empty((len(request.terms), len(nodes))))
+        for index, queries in nodes.batches():
+            sums.put(index, self.sums(queries, request.window, request.rtol, request.terms))
         return sums
 
     def _settled(self, sums: Sums, targets: Targets, request: Request) -> Sums:
