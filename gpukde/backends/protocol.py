@@ -25,6 +25,9 @@ class Costs:
     cell_node: float
     lattice_node: float
     multiply_add: float
+    # A multiply-add of a large float64 matrix product, and how many numbers to give it at a time.
+    product: float
+    product_numbers: int
     # How much wider than a window, along each axis, is the box of points that a tile of queries meets.
     overreach: float = 1.4
     # Tiles that fit their windows closely gain by stopping early and redoing a few queries, if there are this many.

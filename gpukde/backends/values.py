@@ -164,11 +164,15 @@ def value_terms(columns: int) -> tuple[Term, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Which sums, and how exactly. ``terms[0]`` is always the total weight, and every error is relative to it."""
+    """Which sums, and how exactly. ``terms[0]`` is always the total weight, and every error is relative to it.
+
+    ``far`` says that distant rows count: the queries lie far from the rows, or among very light ones.
+    """
 
     window: Window
     terms: tuple[Term, ...]
     rtol: float
+    far: bool = False
 
     def __post_init__(self) -> None:
         # A normal window's slope is its first moment, which every fast path serves.
@@ -188,7 +192,7 @@ class Request:
 
     @property
     def single(self) -> bool:
-        return self.rtol >= SINGLE_PRECISION_RTOL
+        return self.rtol >= SINGLE_PRECISION_RTOL and not self.far
 
     @property
     def skip_share(self) -> float:

@@ -40,7 +40,7 @@ class Sketch:
 
     def crowding(self, widths: np.ndarray) -> np.ndarray:
         """Return for each probe point the share of the others that lie in its box of these widths."""
-        boxes = np.floor((self.probe - self.probe[0]) / widths) @ np.sqrt([2.0, 3.0, 5.0][: len(widths)])
+        boxes = np.floor((self.probe - self.probe[0]) / widths) @ np.sqrt(np.arange(len(widths)) + np.pi)
         _, box, counts = np.unique(boxes, return_inverse=True, return_counts=True)
         return (counts[box] - 1) / len(boxes)
 

@@ -109,7 +109,8 @@ class SquaredError(Loss):
         # Rounding goes by the range of y. It averages out over the rows, but it shows beside very small residuals.
         averaging = min(math.sqrt(len(plan)), rtol**-0.5)
         needed = rtol * averaging * np.sqrt(scores / np.mean(self.scales**2))
-        if len(again := np.flatnonzero(needed < rtol)) and len(plan) ** 2 > 10**6 and rtol > 1e-12:
+        is_exact = len(plan) ** 2 <= plan.backend.costs.direct_pairs or rtol <= 1e-12
+        if not is_exact and len(again := np.flatnonzero(needed < rtol)):
             scores[again] = self._scores(plan, [windows[int(k)] for k in again], max(needed[again].min(), 1e-12))
         return scores
 

@@ -13,7 +13,7 @@ def forced(backend: str, path: str | None = None, chunk_rows: int | None = None)
     """Make a backend take a path where it applies, and stream tables of more than ``chunk_rows``, in all threads.
 
     "tiles" orders and skips, and "flat" meets all pairs. "linear" takes intervals, or the lattice if it is small, and
-    "lattice" does so at any cost. "no lattice" leaves all else to the usual costs.
+    "lattice" does so, or takes a grid's product, at any cost. "no lattice" leaves all else to the usual costs.
     """
     engine = get_backend(backend)
     before = costs = engine.costs

@@ -27,8 +27,11 @@ from gpukde.sums.paths.lattice.path import LatticePath
 from gpukde.sums.paths.levels import by_levels
 from gpukde.sums.paths.magnitudes import as_part
 from gpukde.sums.paths.pairs import Pairs
+from gpukde.sums.paths.product import by_product
 
 PERIOD_CUTS = 64
+# Fewer misses than this are outliers, which meet few rows in the careful pass.
+MANY_MISSES = 2048
 
 log = logging.getLogger("gpukde.sums")
 
@@ -208,9 +211,11 @@ class Plan:
         for k in domain.columns if domain else ():
             axes[k] = domain.fold(np, axes[k], k)  # type: ignore[union-attr]
         inside = Nodes(xp, axes, nodes.log_floor, nodes.keys)
-        if not (
-            sums := rungs.fast(self, inside, request) if self.is_adaptive else self.lattice.on_grid(inside, request)
-        ):
+        if self.is_adaptive:
+            sums: Sums | None = rungs.fast(self, inside, request)
+        else:
+            sums = self.lattice.on_grid(inside, request) or by_product(self, inside, request)
+        if not sums:
             return self._node_by_node(nodes, request)
         sums = self._settled(sums, inside, request)
         for k in domain.mirrored if domain else ():
@@ -225,8 +230,16 @@ class Plan:
             sums.put(index, self.sums(queries, request.window, request.rtol, request.terms))
         return sums
 
+    def _far_lattice(self, missed: Queries, targets: Targets, request: Request) -> Sums | None:
+        """Return a second fast pass of full reach. A grid's first pass has it, and what the rows keep stays."""
+        if isinstance(targets, Nodes) or self.is_adaptive or not self.rows.resident or missed.log_floor is not None:
+            return None
+        return LatticePath(self.sample.replaced(), self.pairs).at_points(missed, replace(request, far=True))
+
     def _settled(self, sums: Sums, targets: Targets, request: Request) -> Sums:
         def redo(index: Array, queries: Queries) -> Sums:
+            if len(queries) >= MANY_MISSES and (again := self._far_lattice(queries, targets, request)):
+                return again.settled(self.xp, request.rtol, queries, lambda _, rest: self.careful(rest, request))
             # What is known of the total lets each part pass over more of its rows.
             floored = queries if self.rows.resident else queries.at_least(self.xp, sums.take(index).log_least(self.xp))
             return self.careful(floored, request)

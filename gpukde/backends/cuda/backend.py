@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,17 @@ class CudaBackend:
         cell_node=4e-12,
         lattice_node=2e-11,
         multiply_add=1e-13,
+        product=4.5e-14,
+        product_numbers=2**25,
         overreach=1.1,
         fewest_in_two_passes=500,
     )
 
     def __init__(self, device: Device) -> None:
         self.device, self.xp = device, device.xp
+        # The costs are those of a card whose float64 runs at half the rate of its float32.
+        slower, costs = max(device.double_slowdown / 2, 1), self.costs
+        self.costs = replace(costs, multiply_add=costs.multiply_add * slower, product=costs.product * slower)
 
     def asarray(self, array: Any, copy: bool = False) -> Array:
         return self.device.asarray(array, copy)

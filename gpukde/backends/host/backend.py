@@ -35,6 +35,8 @@ class HostBackend:
         cell_node=2e-9,
         lattice_node=3e-9,
         multiply_add=3e-11,
+        product=2e-11,
+        product_numbers=2**19,
     )
 
     build_tree = staticmethod(Tree)

@@ -70,6 +70,11 @@ def _cheapest_size(tree: Tree, queries: Queries, request: Request, careful: bool
     nearby = np.sort(to_queries, axis=1)[:, min(8, m - 1), None]
     each = n / m * np.mean(to_points <= nearby) / np.mean(to_queries <= nearby)
     met = np.minimum(n, ((SIZES * each) ** (1 / d) + held ** (1 / d) + LEAF ** (1 / d)) ** d)
+    if careful and not window.profile.compact:
+        # Far from the points, a group of queries meets them to the depth of its own width.
+        widths = 2 * nearby * (SIZES / GROUPS / max(8 * m / 1024, 1)) ** (1 / d)
+        limits = np.hypot(to_points.min(axis=1, keepdims=True), reach) + widths
+        met = np.maximum(met, n * np.mean(to_points[:, None] <= limits[..., None], axis=(0, 2)))
     pair = (1 if window.p == 2 and not careful else OTHER_PAIR_COST) * (1 + request.order / 2)
     costs = (TILE_COST + met * POINT_COST) / SIZES + met * pair
     # Of sizes that cost about the same, the least has the smallest offsets, and so the least rounding.

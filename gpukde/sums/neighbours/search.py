@@ -46,6 +46,10 @@ class Searcher(NamedTuple):
         if queries.groups is not None:
             return self._of_other_groups(queries, k, after)
         sample, d = self.sample, len(self.sample.low)
+        if queries.exclude is not None and after is None and k < len(sample):
+            distinct, copies = distinct_queries(sample.backend, Queries(queries.coordinates), 16 * REPEAT_PROBE // k)
+            if 2 * len(distinct) < len(queries):
+                return _without(sample.xp, self.nearest(distinct, k + 1), copies, queries.exclude)
         if self.geometry.distances:
             return dense.nearest(sample, self.geometry.distances, queries, k, after)
         tree = sample.tree(np.ones(d), len(queries) * CAREFUL_SLOWDOWN)
@@ -105,6 +109,13 @@ class Searcher(NamedTuple):
         return (float(seen.min()), float(np.median(seen)), float(seen.max())) if len(seen) else None
 
 
+def _without(xp: Any, found: Neighbours, copies: Array, excluded: Array) -> Neighbours:
+    """Return each copy's neighbours without its excluded row, or else without the last."""
+    distances, rows = (part[copies] for part in found)
+    past = xp.cumsum(rows[:, :-1] == excluded[:, None], axis=1) > 0
+    return Neighbours(*(xp.where(past, part[:, 1:], part[:, :-1]) for part in (distances, rows)))
+
+
 def tie_ends(xp: Any, distances: Array, limits: Array, columns: Array) -> Array:
     """Return for each of these columns of the sorted (m, K) distances how many in its row are nearer or tied."""
     m, count = distances.shape
@@ -141,18 +152,18 @@ def ranked(searcher: Searcher, queries: Queries, k: int) -> Neighbours:
     return Neighbours(xp.ascontiguousarray(distances[:, :k]), xp.ascontiguousarray(rows[:, :k]))
 
 
-def distinct_queries(backend: Backend, queries: Queries) -> tuple[Queries, Any]:
+def distinct_queries(backend: Backend, queries: Queries, fewest: int = REPEAT_PROBE) -> tuple[Queries, Any]:
     """Return the queries without repeats, if a probe finds many, and the index that restores them.
 
     Queries repeat where data are rounded, which is also where each has a great many ties to go through.
     """
     xp, (m, d) = backend.xp, queries.coordinates.shape
     settings = queries.exclude, queries.radii, queries.origins, queries.log_floor, queries.groups
-    if m <= REPEAT_PROBE or d > REPEAT_PROBE or any(setting is not None for setting in settings):
+    if m <= fewest or d > REPEAT_PROBE or any(setting is not None for setting in settings):
         return queries, slice(None)
     direction = xp.asarray(np.random.default_rng(0).normal(size=d))
-    probe = queries.coordinates[xp.arange(REPEAT_PROBE) * (m // REPEAT_PROBE)] @ direction
-    if len(np.unique(backend.to_host(probe))) < 0.99 * REPEAT_PROBE:
+    probe = queries.coordinates[:: max(m // REPEAT_PROBE, 1)][:REPEAT_PROBE] @ direction
+    if len(np.unique(backend.to_host(probe))) < 0.99 * len(probe):
         _, first, copies = xp.unique(queries.coordinates @ direction, return_index=True, return_inverse=True)
         # Rows that differ may share a projection. They stand for themselves.
         others = xp.flatnonzero((queries.coordinates[first[copies]] != queries.coordinates).any(axis=1))

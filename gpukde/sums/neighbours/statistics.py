@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backends.values import Array, Queries, Term
+from gpukde.backends.values import Array, Queries, Sums, value_terms
 from gpukde.bandwidth import Window
 from gpukde.kernels import KERNELS
 from gpukde.sums.neighbours.search import batches, distinct_queries, tie_ends
@@ -101,7 +101,21 @@ class Means(Statistic):
         return xp.stack([added(column[rows] * weights) for column in self.values]) / added(weights)
 
     def _within(self, queries: Queries) -> Array:
-        return self.plan.sums(queries, self.window, EXACT, [Term(c) for c in range(self.size + 1)]).means()
+        xp, terms = self.xp, value_terms(self.size)
+        sized = Queries(xp.concatenate([queries.coordinates, queries.radii[:, None]], axis=1))  # type: ignore[index]
+        distinct, copies = distinct_queries(self.sample.backend, sized, 1)
+        by_own_row = queries.exclude is not None and queries.groups is None and not self.plan.geometry.distances
+        if not by_own_row or 2 * len(distinct) > len(queries):
+            return self.plan.sums(queries, self.window, EXACT, terms).means()
+        # Copies of a row share one sum, and each takes its own part off.
+        places = Queries(xp.ascontiguousarray(distinct.coordinates[:, :-1]), radii=distinct.column(-1).copy())
+        sums = self.plan.sums(places, self.window, EXACT, terms)
+        whole = (sums.scaled * xp.exp(sums.log_scale))[:, copies]
+        own = xp.stack([xp.ones(len(queries)) * self.sample.amounts(term.value, queries.exclude) for term in terms])
+        means = Sums(xp.zeros(len(queries)), whole - own).means()
+        if len(heavy := xp.flatnonzero(2 * own[0] > whole[0])):
+            means[:, heavy] = self.plan.sums(queries.take(heavy), self.window, EXACT, terms).means()
+        return means
 
 
 class Shares(Statistic):

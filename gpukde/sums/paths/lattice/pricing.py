@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -61,6 +61,8 @@ class Pricing:
             self.layers * self.terms * (self.costs.lattice_node + 4 * BLOCK * self.d * self.costs.multiply_add)
         )
         self.usual = design(request, usual_reach(request, self.total_weight))
+        if request.far:
+            self.usual = design(request, FULL_REACH, self.usual.footprint)
 
     def at_points(self, queries: Sketch) -> Choice | None:
         m = len(queries)
@@ -108,8 +110,9 @@ class Pricing:
         """For a sum over all pairs of the sample, the spread is its own gather."""
         return self._if_worthwhile(self._choice(self.usual, len(self.points), None, None, 0.0), len(self.points))
 
-    def by_tiles(self, m: int) -> float:
-        return self._tile_cost(m, float(self.points.crowding(TILE_BOX * self.h).mean()))
+    def by_tiles(self, m: int, spacing: Any = 0.0) -> float:
+        """A tile of queries that lie far apart meets more points."""
+        return self._tile_cost(m, float(self.points.crowding(TILE_BOX * self.h + spacing / 2).mean()))
 
     def _farthest_node(self, axes: Sequence[np.ndarray], change: Whitening | None) -> float:
         ticks = [axis[np.linspace(0, len(axis) - 1, 7).astype(int)] for axis in axes]
