@@ -11,6 +11,8 @@ from gpukde import KernelDensity, KernelRegression, Sphere
 from tests import oracle
 from tests.test_sphere import R, in_space
 
+COVARIANCE = np.array([[1.0, 0.4], [0.4, 0.8]])
+
 
 def log_terms(queries, X, model, kernel="gaussian"):
     return np.transpose(
@@ -48,6 +50,23 @@ def test_a_row_is_scored_by_the_others(backend, tailed, adaptive, groups):
     expected = logsumexp(log_terms(tailed, tailed, model), b=others / others.sum(axis=1)[:, None], axis=1)
 
     assert_allclose(model.loo_score_samples(), expected, atol=2e-5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("path", ["tiles", "lattice"])
+@pytest.mark.parametrize(
+    "setting",
+    [{}, {"bounds": [(-3, 3), None]}, {"periods": [None, 6.0]}, {"metric": Sphere(57.3)}, {"bandwidth": COVARIANCE}],
+)
+def test_the_fast_paths_agree_with_the_careful_one(backend, take_path, paths, rng, path, setting):
+    X, axes = rng.standard_t(5, (120, 2)).clip(-3, 3), [np.linspace(-3, 3, 5), np.linspace(-9, 9, 4)]
+    model = KernelDensity(**{"bandwidth": 1.0, "adaptive": 0.2, "backend": backend, **setting}).fit(X)
+    calls = model.loo_score_samples, lambda: np.log(model.pdf_grid(axes).values), lambda: model.gradient(X[:9])
+    expected = [call() for call in calls]
+    take_path(path)
+
+    for call, known in zip(calls, expected, strict=True):
+        assert_allclose(call(), known, atol=2e-5, rtol=1e-5)
+    assert path in paths()
 
 
 def test_the_distribution_follows_the_widths(backend, tailed):

@@ -286,6 +286,7 @@ def demo(
 
 
 def _run(command: str, given: dict[str, Any]) -> None:
-    from gpukde.cli.jobs import Job, run
+    from gpukde.cli.job import Job
+    from gpukde.cli.running import run
 
     run(Job.of(command, given))
