@@ -11,7 +11,7 @@ import numpy as np
 
 from gpukde.backends import HOST
 from gpukde.cli.options import Axis
-from gpukde.cli.reading import Column, complete_rows
+from gpukde.cli.reading import Column, at_nodes, complete_rows
 from gpukde.fitting.axes import grid_axes, scales_of
 from gpukde.grid import Grid, default_nodes
 
@@ -44,19 +44,13 @@ class QueryPoints:
     def known(self) -> np.ndarray:
         return complete_rows(self.x)
 
-    def listed(self) -> list[Column]:
-        """Return the columns with a row for each place."""
-        nodes = np.meshgrid(*self.axes, indexing="ij") if self.on_grid else self.axes
-        return [replace(column, values=values.ravel()) for column, values in zip(self.x, nodes, strict=True)]
-
     def evaluate(self, at_points: Callable[[np.ndarray], Any], on_axes: Callable[..., Any] | None = None) -> np.ndarray:
         """Return (outputs, places): one call's results, NaN at rows that miss a value."""
         if self.on_grid:
             count = math.prod(map(len, self.axes))
             if on_axes:
                 return np.reshape(on_axes(self.axes).values, (count, -1)).T
-            nodes = np.stack(np.meshgrid(*self.axes, indexing="ij"), axis=-1).reshape(count, -1)
-            return np.reshape(at_points(nodes), (count, -1)).T
+            return np.reshape(at_points(matrix(at_nodes(self.x))), (count, -1)).T
         # A point is needed to learn the number of outputs.
         points = matrix(self.x)[self.known] if self.known.any() else self.example
         found = np.reshape(at_points(points), (len(points), -1)).T

@@ -108,7 +108,7 @@ def check_columns(job: Job, placed: list[Column], x: list[Column], y: list[Colum
     if job.command == "regress" and (scaled := [column.name for column in y if column.scale != "linear"]):
         raise ValueError(f"--scale names {scaled[0]!r}, which is not one of the x columns.")
     if job.writes(maps.RASTER_FORMATS + maps.OUTLINE_FORMATS):
-        maps.check_columns(placed, "An outline" if job.region else "A raster")
+        maps.check_columns(placed, is_raster=not job.region)
     if not (job.at or job.loo or job.region) and (count := sum(not c.is_factor for c in placed)) > (
         MOST_GRID_COLUMNS if job.grid else MOST_DEFAULT_GRID_COLUMNS
     ):

@@ -21,10 +21,11 @@ RASTER_FORMATS = (".tif", ".tiff")
 OUTLINE_FORMATS = (".geojson",)
 
 
-def check_columns(x: Sequence[Column], what: str) -> None:
+def check_columns(x: Sequence[Column], is_raster: bool) -> None:
+    what = "A raster" if is_raster else "An outline"
     if len(x) != 2 or any(c.is_factor or c.kind != "number" for c in x):
         raise ValueError(f"{what} needs two x columns of numbers: east, then north.")
-    if what == "A raster" and any(c.scale != "linear" for c in x):
+    if is_raster and any(c.scale != "linear" for c in x):
         raise ValueError("A raster's pixels are evenly spaced, so its columns take no --scale.")
 
 

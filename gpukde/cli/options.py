@@ -79,9 +79,10 @@ def on_sphere(given: dict[str, Any]) -> bool:
 
 def masses(text: str) -> list[float]:
     with _reading("region", text):
-        if not all(0 < mass < 1 for mass in _quantiles(text)):
+        found = _quantiles(text)
+        if not all(0 < mass < 1 for mass in found):
             raise ValueError("each mass must lie between 0 and 1, as in 0.5,0.95")
-        return _quantiles(text)
+        return found
 
 
 def asked_scales(texts: Sequence[str]) -> dict[str, tuple[str, list[str]]]:

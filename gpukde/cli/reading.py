@@ -134,6 +134,12 @@ def read_columns(
         return Contents(columns, others, reader.forms, listed)
 
 
+def at_nodes(axes: Sequence[Column]) -> list[Column]:
+    """Return a grid's axes as columns with a row for each node, the last changing fastest."""
+    nodes = np.meshgrid(*(axis.values for axis in axes), indexing="ij")
+    return [replace(axis, values=values.ravel()) for axis, values in zip(axes, nodes, strict=True)]
+
+
 def complete_rows(columns: Sequence[Column]) -> np.ndarray:
     return ~np.logical_or.reduce([np.isnan(column.values) for column in columns])
 

@@ -14,7 +14,7 @@ from gpukde.cli.data import Data, read_like, read_training_rows
 from gpukde.cli.estimates import QueryPoints, matrix
 from gpukde.cli.job import Job, Result, check_columns, check_options
 from gpukde.cli.machine import usable_backend
-from gpukde.cli.reading import Column
+from gpukde.cli.reading import Column, at_nodes
 from gpukde.cli.summary import summarise
 from gpukde.times import as_times
 
@@ -147,7 +147,11 @@ def _joined(
     if by is None:
         return first.places.x, first.columns, True
     tables = [
-        [replace(by, values=np.full(len(result.columns[0].values), float(k))), *result.places.listed(), *result.columns]
+        [
+            replace(by, values=np.full(len(result.columns[0].values), float(k))),
+            *at_nodes(result.places.x),
+            *result.columns,
+        ]
         for k, result in enumerate(results)
     ]
     joined = [replace(same[0], values=np.concatenate([c.values for c in same])) for same in zip(*tables, strict=True)]

@@ -15,7 +15,7 @@ import numpy as np
 
 from gpukde.cli.database import database, identifier, literal
 from gpukde.cli.labels import NUMBER
-from gpukde.cli.reading import Column
+from gpukde.cli.reading import Column, at_nodes
 from gpukde.times import DAY, as_times
 
 TABLE_FORMATS = {
@@ -65,9 +65,7 @@ def write_table(path: Path, x: Sequence[Column], estimates: Sequence[Column], on
         shape = [len(column.values) for column in x] if on_grid else [-1]
         _write_arrays(path, [*x, *(replace(column, values=column.values.reshape(shape)) for column in estimates)])
         return
-    if on_grid:
-        nodes = np.meshgrid(*(column.values for column in x), indexing="ij")
-        x = [replace(column, values=values.ravel()) for column, values in zip(x, nodes, strict=True)]
+    x = at_nodes(x) if on_grid else x
     columns, shown = [*x, *estimates], str if suffix == ".parquet" else spreadsheet_text
     names = _distinct([shown(column.name) for column in columns])
     listed = []

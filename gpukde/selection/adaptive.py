@@ -18,6 +18,7 @@ from gpukde.progress import progress
 from gpukde.rows import Sample
 from gpukde.selection.criteria import likelihood_scores
 from gpukde.selection.density_auto import STEP_SHARE, WITH_COMPANY
+from gpukde.selection.density_factors import BACKGROUND
 from gpukde.selection.problem import Problem, Selection
 from gpukde.selection.share import affordable_rows, shrinkage, subsample
 from gpukde.selection.space import rounding_steps
@@ -79,9 +80,9 @@ def _chosen(
         )
     logs, xp = _log_sparseness(share, window, d), share.xp
     scored = None if len(share) <= MOST_SCORED else xp.asarray(np.unique(probe_rows(len(share), MOST_SCORED)))
-    # One percent of a density that is even over twice the rows' extent, so that no lone row decides.
+    # The background is even over twice the rows' extent.
     spans = (2 * (share.high - share.low) + 4 * window.box)[len(window.box) - d :]
-    log_least = math.log(0.01) - float(np.log(spans).sum()) - (window.mixing.log_total if window.mixing else 0.0)
+    log_least = math.log(BACKGROUND) - float(np.log(spans).sum()) - (window.mixing.log_total if window.mixing else 0.0)
 
     @functools.cache
     def score(alpha: float, steps: int) -> float:

@@ -108,7 +108,7 @@ class Plan:
         """Whether each row has a width of its own. Its weight then counts over its window's share of the volume."""
         return self.rows.share.widths is not None
 
-    @property
+    @functools.cached_property
     def others(self) -> int:
         """The fewest rows that remain when one is left out, with its group."""
         if not self.geometry.groups:

@@ -101,12 +101,13 @@ class Means(Statistic):
         return xp.stack([added(column[rows] * weights) for column in self.values]) / added(weights)
 
     def _within(self, queries: Queries) -> Array:
+        if queries.exclude is None or queries.groups is not None or self.plan.geometry.distances:
+            return self._each(queries)
         xp, terms = self.xp, value_terms(self.size)
         sized = Queries(xp.concatenate([queries.coordinates, queries.radii[:, None]], axis=1))  # type: ignore[index]
         distinct, copies = distinct_queries(self.sample.backend, sized, 1)
-        by_own_row = queries.exclude is not None and queries.groups is None and not self.plan.geometry.distances
-        if not by_own_row or 2 * len(distinct) > len(queries):
-            return self.plan.sums(queries, self.window, EXACT, terms).means()
+        if 2 * len(distinct) > len(queries):
+            return self._each(queries)
         # Copies of a row share one sum, and each takes its own part off.
         places = Queries(xp.ascontiguousarray(distinct.coordinates[:, :-1]), radii=distinct.column(-1).copy())
         sums = self.plan.sums(places, self.window, EXACT, terms)
@@ -114,8 +115,11 @@ class Means(Statistic):
         own = xp.stack([xp.ones(len(queries)) * self.sample.amounts(term.value, queries.exclude) for term in terms])
         means = Sums(xp.zeros(len(queries)), whole - own).means()
         if len(heavy := xp.flatnonzero(2 * own[0] > whole[0])):
-            means[:, heavy] = self.plan.sums(queries.take(heavy), self.window, EXACT, terms).means()
+            means[:, heavy] = self._each(queries.take(heavy))
         return means
+
+    def _each(self, queries: Queries) -> Array:
+        return self.plan.sums(queries, self.window, EXACT, value_terms(self.size)).means()
 
 
 class Shares(Statistic):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpukde.backends.values import Queries, Request, Sums, comparisons
+from gpukde.backends.values import Array, Queries, Request, Sums, comparisons
 from gpukde.geometry import Geometry
 from gpukde.rows import Sample
 from gpukde.sums.paths import dense, intervals
@@ -82,11 +82,16 @@ class Pairs:
         return _leaving_out(part, queries, evaluate)
 
 
+def places_among(xp: Any, numbers: Array, wanted: Array) -> tuple[Array, Array]:
+    """Return where each wanted row stands among a part's increasing ``numbers``, and whether it is there at all."""
+    places = xp.minimum(xp.searchsorted(numbers, wanted), len(numbers) - 1)
+    return places, numbers[places] == wanted
+
+
 def _leaving_out(part: Sample, queries: Queries, evaluate: Callable[[Queries], Sequence[Sums]]) -> Sequence[Sums]:
     """Evaluate queries whose excluded rows are counted in the whole table."""
-    xp, numbers, m = part.xp, part.numbers, len(queries)
-    places = xp.minimum(xp.searchsorted(numbers, queries.exclude), len(part) - 1)
-    here = numbers[places] == queries.exclude  # type: ignore[index]
+    xp, m = part.xp, len(queries)
+    places, here = places_among(xp, part.numbers, queries.exclude)
     inside, outside = xp.flatnonzero(here), xp.flatnonzero(~here)
     if not len(inside):
         return evaluate(replace(queries, exclude=None))

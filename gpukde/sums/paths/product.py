@@ -77,6 +77,7 @@ def _part_sums(
             ]
             logs = [shift[:, None] - 0.5 * u * u for shift, u in zip(shifts, offsets, strict=True)]
             factors = [xp.exp(xp.clip(each, math.log(SMALLEST) - 1, 0.0)) for each in logs]
+            factors = [factor * (factor >= SMALLEST) for factor in factors]
             for key, numbers in sharing.items():
                 left = [
                     _products(xp, factors[:cut], offsets[:cut], terms[k], points.amounts(terms[k].value, rows))
@@ -95,7 +96,7 @@ def _products(xp: Any, factors: Sequence[Array], offsets: Sequence[Array], term:
     """Return (nodes, rows) products over these axes, with the term's moments along them."""
     found = amounts * xp.ones((1, factors[0].shape[1]))
     for k, (factor, u) in enumerate(zip(factors, offsets, strict=True)):
-        factor = factor * (factor >= SMALLEST) * u ** term.axes.count(k)
+        factor = factor * u ** term.axes.count(k)
         found = (found[:, None] * factor).reshape(-1, factor.shape[1])
         found *= abs(found) >= SMALLEST
     return found

@@ -10,7 +10,7 @@ from gpukde.backends.values import Array, Queries, Request, Sums
 from gpukde.rows import Sample
 from gpukde.rows.members import Members
 from gpukde.sums.nodes import Nodes, Targets
-from gpukde.sums.paths.pairs import FLOOR_SHARE, Pairs
+from gpukde.sums.paths.pairs import FLOOR_SHARE, Pairs, places_among
 
 Rung = tuple[float, Sample, Array | None]
 """A multiple of the bandwidth, the rows that have it, and their numbers, or None for all."""
@@ -69,8 +69,8 @@ def _of_rung(
         queries = replace(targets, exclude=None, own=False, log_floor=None if known is None else known - log_height)
         sums = run(part, queries, own)
         if targets.exclude is not None and targets.groups is None:
-            places = xp.minimum(xp.searchsorted(numbers, targets.exclude), len(rows) - 1)
-            if len(here := xp.flatnonzero(numbers[places] == targets.exclude)):  # type: ignore[index]
+            places, present = places_among(xp, numbers, targets.exclude)
+            if len(here := xp.flatnonzero(present)):
                 again = run(part, replace(queries, exclude=places).take(here), own)
                 sums.error = xp.zeros(len(queries)) if sums.error is None and again.error is not None else sums.error
                 sums.put(here, again)
