@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
+from gpukde import KernelDensity
 from gpukde.backends.values import Request
 from gpukde.bandwidth import Window
 from gpukde.kernels import get_kernel
@@ -164,6 +165,17 @@ def test_the_outskirts_alone_give_the_sums_far_from_the_data(chunked, engine, ta
 
     assert_logs_close(engine, sums, logsumexp(oracle.log_weights(far, X, h), axis=1))
     assert not passes
+
+
+@pytest.mark.parametrize("backend", ["numpy"], indirect=True)
+def test_the_outskirts_serve_under_bounds_too(take_path, paths, rng):
+    X, far = abs(rng.normal(size=(200_000, 2))) / 2, np.array([[0.0, 3.5], [4.0, 0.01], [3.0, 3.0], [0.1, 0.1]])
+    take_path("lattice", chunk_rows=150_000)
+    found = KernelDensity(0.05, bounds=[(0, None)] * 2, backend="numpy").fit(X).score_samples(np.vstack([far, X[:999]]))
+
+    images = np.vstack([X * [a, b] for a in (1, -1) for b in (1, -1)])
+    assert_allclose(found[:4], oracle.log_density(far, images, 0.05) + np.log(4), rtol=1e-5)
+    assert "outskirts" in paths()
 
 
 def test_statistics_cover_all_the_rows_and_the_share_is_some_of_them(chunked, engine, monkeypatch, rng):

@@ -5,6 +5,8 @@ Measure in bandwidths, and let the sum S at a node g be at least τ. By Jensen's
 Call a row interior if all the nodes within ``M + δ`` of it are that heavy, δ being half a cell's diagonal. On the way
 from it to any query beyond M lies such a node, and so all interior rows together hold less than ε of that query's sum
 once ``M² = (G + δ)² − 2 log ε``. The other rows are the outskirts.
+
+Under bounds S takes in the images, and the way from a row to a query stays inside. No image is nearer than its row.
 """
 
 import logging
@@ -47,22 +49,22 @@ class Bulk:
     def of(backend: Backend, lattice: Lattice, spread: Spread) -> "Bulk | None":
         """Return the bulk of the lattice's data, or None if a grid of modest size shows none."""
         request, h, total = lattice.request, lattice.request.window.bandwidth, lattice.total_weight
-        low, high = np.array([spread.frame.nodes(k)[[0, -1]] for k in range(len(h))]).T
+        ends = np.array([spread.frame.nodes(k)[[0, -1]] for k in range(len(h))]).T
+        low, high = ends.clip(domain.low, domain.high) if (domain := lattice.pairs.geometry.domain) else ends
         spacing = max(1.0, float(np.prod((high - low) / h) / MOST_NODES) ** (1 / len(h)))
         if spacing > WIDEST_SPACING or total <= HEAVY:
             return None
-        steps, slack = spacing * h, spacing * math.sqrt(len(h)) / 2
-        axes = [
-            a + step * np.arange(math.ceil((b - a) / step) + 1) for a, b, step in zip(low, high, steps, strict=True)
-        ]
+        cells, slack = np.ceil((high - low) / (spacing * h)).astype(int), spacing * math.sqrt(len(h)) / 2
+        axes, steps = list(map(np.linspace, low, high, cells + 1)), (high - low) / cells
         totals = replace(lattice, request=replace(request, terms=TOTAL), change=None)
         sums = totals.on_grid(backend, spread._replace(rest=()), Nodes(backend.xp, axes))
-        # One more than τ, for a row that the query leaves out.
-        heavy = backend.to_host((sums.total - sums.error) * backend.xp.exp(sums.log_scale) >= HEAVY + 1)
-        heavy = heavy.reshape([len(axis) for axis in axes])
-        heavy = np.pad(heavy[(slice(1, -1),) * len(h)], 1)
-        depth = math.sqrt((math.sqrt(2 * math.log(total / HEAVY)) + slack) ** 2 - 2 * math.log(request.skip_share / 8))
-        interior = minimum_filter(heavy, 2 * math.ceil((depth + 2 * slack) / spacing) + 1, mode="constant")
+        # More than τ by a row that the query leaves out.
+        heavy = backend.to_host((sums.total - sums.error) * backend.xp.exp(sums.log_scale) >= HEAVY + lattice.copies)
+        heavy, open_ends = heavy.reshape(cells + 1), np.transpose(ends == (low, high)).astype(int)
+        heavy = np.pad(heavy[tuple(slice(a, -b or None) for a, b in open_ends)], open_ends)
+        slope, share = math.sqrt(2 * math.log(lattice.copies * total / HEAVY)), request.skip_share / 8 / lattice.copies
+        depth = math.sqrt((slope + slack) ** 2 - 2 * math.log(share)) + 2 * slack
+        interior = minimum_filter(heavy, 2 * np.ceil(depth * h / steps).astype(int) + 1, mode="nearest")
         return Bulk(lattice.change, low, steps, heavy, interior) if interior.any() else None
 
     def is_remote(self, xp: Any, coordinates: Array) -> Array:
@@ -85,12 +87,8 @@ class Bulk:
 
 def sums(path: LatticePath, queries: Queries, request: Request, elsewhere: Callable[[Queries], Sums]) -> Sums:
     """Return careful sums over rows in chunks: from the outskirts where they serve, with no pass over the chunks."""
-    found = (
-        _outskirts(path, request)
-        if queries.radii is None and queries.groups is None and not path.pairs.geometry.domain
-        else None
-    )
-    if not found:
+    wraps = (domain := path.pairs.geometry.domain) and domain.periodic.any()
+    if wraps or queries.radii is not None or queries.groups is not None or not (found := _outskirts(path, request)):
         return elsewhere(queries)
     (bulk, rows), xp = found, path.rows.xp
     is_remote, result = bulk.is_remote(xp, queries.coordinates), Sums.zeros(xp, len(request.terms), len(queries))

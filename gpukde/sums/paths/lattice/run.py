@@ -163,7 +163,7 @@ class Lattice:
         placed = placed or Sketch(
             backend, self.change.place(xp, queries.coordinates) if self.change else queries.coordinates
         )
-        x, floor = placed.coordinates, self._floor(0.0) + self._copies * self.pairs.count * self._underflow
+        x, floor = placed.coordinates, self._floor(0.0) + self.copies * self.pairs.count * self._underflow
         scaled = backend.gather(x, blurred.fields[0], target, self.layers.numbers(queries.keys, queries.groups))
         inside, left_out = target.holds(placed.extent), None if self.layers.groups else left_out
         plain = inside and not (blurred.rest or left_out is not None or self.change or request.keeps_digits)
@@ -203,10 +203,10 @@ class Lattice:
                 lambda field: field.reshape(*self.source.shape, -1).take(xp.asarray(wanted), axis=-1)
             )
         scaled = blur(fields, axes, request.terms).reshape(len(request.terms), -1)
-        floor = self._floor(log_scale) + self._copies * self.total_weight * 1e-300 * math.exp(-log_scale - margin)
+        floor = self._floor(log_scale) + self.copies * self.total_weight * 1e-300 * math.exp(-log_scale - margin)
         # A light point's window underflows where a far node needs it most.
         if self.lightest * request.window.magnitudes.least < (1e-10 if self.single else 1e-200):
-            floor += self._copies * self.pairs.count * self._underflow * math.exp(-log_scale)
+            floor += self.copies * self.pairs.count * self._underflow * math.exp(-log_scale)
         sums = self._estimated(backend, scaled, log_scale, floor)
         for numbers, queries in nodes.batches() if spread.rest else ():
             self._add_rest(spread.rest, sums, numbers, change.queries(xp, queries) if change else queries, None)
@@ -228,13 +228,13 @@ class Lattice:
         return 1e-32 if self.single else 1e-290
 
     @property
-    def _copies(self) -> int:
+    def copies(self) -> int:
         return math.prod(len(signs) + 1 for signs, _ in self.mirrors.maps.values()) if self.mirrors else 1
 
     def _floor(self, log_scale: float) -> float:
         """Return the most that pairs beyond the reach can weigh."""
         each = math.exp(-0.5 * self.reach**2 - log_scale) * max(self.reach, 1) ** self.request.order
-        return self._copies * self.total_weight * each
+        return self.copies * self.total_weight * each
 
     def _mixed(self, xp: Any, spread: Spread) -> Fields:
         """Return the fields with their layers mixed as queries see them, and moved behind the lattice's axes."""
