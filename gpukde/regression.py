@@ -131,8 +131,9 @@ class KernelRegression(MultiOutputMixin, R2Mixin, Estimator):
             slopes, errors = slopes_with_errors(fit, noise_of(fit), queries, axes)
             return _in_users_units(model, window, queries, slopes), _in_users_units(model, None, queries, errors)
 
-        request = None if window.neighbours or return_std else _fit(model, window).request(slopes=True)
-        return evaluate.at_rows(model, self._job(finish, request, 1 + return_std), X)
+        fit = _fit(model, window)
+        request = None if window.neighbours or return_std else fit.request(slopes=True)
+        return evaluate.at_rows(model, _job(fit, finish, request, 1 + return_std), X)
 
     def confidence_band(
         self, X: Any, level: float = 0.95, simultaneous: bool = False, random_state: Any = 0
@@ -179,12 +180,8 @@ class KernelRegression(MultiOutputMixin, R2Mixin, Estimator):
                 else restore(model.xp, estimates)
             )
 
-        return model, self._job(finish, None if return_std else _fit(model, window).request(), 1 + return_std)
-
-    def _job(self, finish: Any, request: Request | None, results: int = 1) -> Job:
-        # A plane's system of equations is as large again as its sums.
-        numbers = len(_fit(self._model, self._window).terms) * (1 + self._model.degree) * results
-        return Job(finish, request, numbers, asks_again=self._model.degree == 1)
+        fit = _fit(model, window)
+        return model, _job(fit, finish, None if return_std else fit.request(), 1 + return_std)
 
     def _whole(self, feature: str) -> Model:
         return replace(self._model, plan=self._model.plan.whole(f"KernelRegression.{feature}"))
@@ -203,6 +200,12 @@ def _fit(model: Model, window: Window) -> LocalFit:
     responses = _responses(model)
     window = replace(window, magnitudes=responses.magnitudes)
     return (LocalPlane if model.degree else LocalMean)(model.plan, window, model.rtol, len(responses.scale))
+
+
+def _job(fit: LocalFit, finish: Any, request: Request | None, results: int) -> Job:
+    # A plane's system of equations is as large again as its sums.
+    plane = isinstance(fit, LocalPlane)
+    return Job(finish, request, len(fit.terms) * (1 + plane) * results, asks_again=plane)
 
 
 def _in_users_units(model: Model, window: Window | None, queries: Queries, slopes: Array) -> Array:

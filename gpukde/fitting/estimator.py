@@ -75,7 +75,8 @@ class Estimator(BaseEstimator):
 
     @property
     def _model(self) -> Model:
-        check_is_fitted(self)
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
         return self.model_
 
     @property

@@ -233,6 +233,8 @@ class Training:
         self.model = Model(self.owner, self.estimator.backend, plan, columns, self.kernel, self.rtol, dropped)
 
     def _domain(self, rows: Rows, columns: Columns, scales: Scales | None, extent: Extent) -> Domain | None:
+        if not scales and self._setting("bounds") is None and self.periods is None:
+            return None
         labels = [describe_column(k, columns.names) for k in range(columns.size)]
         bounds, periods = (
             by_label(self._setting("bounds"), self.names, "bounds"),

@@ -16,7 +16,7 @@ from gpukde.rows.sketch import Sketch
 from gpukde.sums.nodes import Nodes
 from gpukde.sums.paths.lattice import run
 from gpukde.sums.paths.lattice.leaving_out import subtracting_cost
-from gpukde.sums.paths.lattice.pricing import Choice, Pricing
+from gpukde.sums.paths.lattice.pricing import DIRECT_SLOWDOWN, Choice, Pricing
 from gpukde.sums.paths.lattice.run import Blurred, Lattice, Layers, Spread
 from gpukde.sums.paths.pairs import Pairs
 
@@ -42,7 +42,7 @@ class LatticePath(NamedTuple):
         """The most rows to gather in one place."""
         return len(self.rows) if self.rows.resident else rows_that_fit(self.rows.backend, self.rows.columns)  # type: ignore[attr-defined]
 
-    def applies(self, request: Request, m: int) -> bool:
+    def applies(self, request: Request, m: float) -> bool:
         window, geometry, d = request.window, self.pairs.geometry, len(request.window.bandwidth)
         # Under a matrix the images do not factor over the lattice's axes.
         factors = not (geometry.distances or window.neighbours or (geometry.domain and window.bandwidth.ndim == 2))
@@ -100,7 +100,8 @@ class LatticePath(NamedTuple):
 
     def over_pairs(self, request: Request) -> tuple[float, Sample | None, Request] | None:
         """Return the total over the spread rows' pairs; then the other rows and the request, in its coordinates."""
-        applies = self.applies(request, len(self.rows)) and not request.window.mixing
+        # With no gather, a lattice can beat the careful pass on few rows.
+        applies = self.applies(request, len(self.rows) * DIRECT_SLOWDOWN) and not request.window.mixing
         if not (applies and (found := self._spread(request, Pricing.over_pairs))):
             return None
         lattice, spread = found

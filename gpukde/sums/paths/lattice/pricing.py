@@ -25,6 +25,7 @@ from gpukde.sums.paths.lattice.shear import LARGEST_EXPONENT, split_exponent
 TILE_BOX = 13.0
 LEAST_PAIRS = 1500
 ROOM = 6.0
+DIRECT_SLOWDOWN = 8
 
 
 class Choice(NamedTuple):
@@ -208,6 +209,8 @@ class Pricing:
 
     def _tile_cost(self, m: int, crowding: float) -> float:
         n, costs = len(self.points), self.costs
+        if n * m <= costs.direct_pairs:
+            return costs.call + n * m * costs.pair * DIRECT_SLOWDOWN
         ordered = (
             costs.ordered_point * (n + m)
             + m * min(n, n * crowding * costs.overreach**self.d + LEAST_PAIRS) * self.pair_cost
