@@ -46,7 +46,10 @@ template <class Real>
 INLINE constexpr float roundoff() { return is_single<Real>() ? 6e-8f : 1.2e-16f; }
 
 INLINE double infinity() { return __longlong_as_double(0x7ff0000000000000LL); }
+INLINE float endless() { return __uint_as_float(0x7f800000u); }
 INLINE int lane_index() { return threadIdx.x % 32; }
+
+INLINE double power_of_two(int exponent) { return __longlong_as_double((i64)(1023 + exponent) << 52); }
 
 // 2^-x.
 INLINE float halvings(float x) { return fast_halvings(x); }

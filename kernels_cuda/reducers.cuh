@@ -102,21 +102,69 @@ struct Summer {
                 }
     }
 
+    INLINE void add_out(int r, int row, double value) {
+        value = over_four_lanes(value, [](double x, double y) { return x + y; });
+        if (threadIdx.x % 4 == 0 && first_row + r * row_step < a.queries.stop)
+            atomicAdd((double*)a.out + row * a.queries.count + query(r), value);
+    }
+
     INLINE void finish() {
         flush();
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
-            const auto add_out = [&](int row, double value) {
-                value = over_four_lanes(value, [](double x, double y) { return x + y; });
-                if (threadIdx.x % 4 == 0 && first_row + r * row_step < a.queries.stop)
-                    atomicAdd((double*)a.out + row * a.queries.count + query(r), value);
-            };
 #pragma unroll
             for (int b = 0; b < B; ++b)
 #pragma unroll
-                for (int c = 0; c < C; ++c) add_out(b * C + c, total[r][b][c]);
-            if (COMPACT) add_out(B * C, inside[r]);
+                for (int c = 0; c < C; ++c) add_out(r, b * C + c, total[r][b][c]);
+            if (COMPACT) add_out(r, B * C, inside[r]);
         }
+    }
+};
+
+// A Gaussian's sums from exponents in two parts, the first exact. Taking a whole number near the least so far off that
+// part leaves little to round, and keeps the weights in float32's range. The last row of `out` bounds the heaviest pair.
+template <int C, bool EXCLUDES>
+struct ShiftedSummer : Summer<float, GAUSSIAN, 0, EUCLIDEAN, 1, C, EXCLUDES, false> {
+    using Plain = Summer<float, GAUSSIAN, 0, EUCLIDEAN, 1, C, EXCLUDES, false>;
+    float shift[ROWS] = {1000, 1000, 1000, 1000};
+
+    INLINE ShiftedSummer(const Reduction& a, i64 first_row, int row_step) : Plain(a, first_row, row_step) {}
+
+    INLINE void rescale(int r, double factor) {
+#pragma unroll
+        for (int c = 0; c < C; ++c) {
+            this->total[r][0][c] = (this->total[r][0][c] + this->part[r][0][c]) * factor;
+            this->part[r][0][c] = 0;
+        }
+    }
+
+    INLINE void add(i64 j, const float (&exact)[ROWS][2], const float (&rest)[ROWS][2]) {
+        float exponents[ROWS][2];
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+            const auto shifted = [&] {
+#pragma unroll
+                for (int e = 0; e < 2; ++e)
+                    exponents[r][e] = EXCLUDES && j + e == this->excluded[r] ? endless() : (exact[r][e] - shift[r]) + rest[r][e];
+                return fminf(exponents[r][0], exponents[r][1]);
+            };
+            if (const float least = shifted(); least < -4) {
+                const float fall = fminf(floorf(-least), shift[r]);
+                rescale(r, power_of_two(-fall));
+                shift[r] -= fall;
+                shifted();
+            }
+        }
+        Plain::add(j, exponents);
+    }
+
+    INLINE void finish() {
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+            rescale(r, power_of_two(-shift[r]));
+            this->add_out(r, C, power_of_two(4 - shift[r]));
+        }
+        Plain::finish();
     }
 };
 

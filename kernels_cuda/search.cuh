@@ -46,10 +46,7 @@ struct Searcher {
     INLINE bool next(double limit, i64& j) {
         const auto bound = [this](int level, i64 entry) {
             const i64 entries = entries_at(search.points.count, level);
-            if (D == 0 && search.screen.depth) {
-                const float distance = __ldg(search.screen.level[level] + (query - search.screen_first) * entries + entry);
-                return lift<NORM>(distance * search.screen_unit, search.window.p);
-            }
+            if (D == 0 && search.screen.depth) return lift<NORM>(screened(level, entries, entry) * search.screen_unit, search.window.p);
             double folded = 0;
 #pragma unroll(D ? D : 4)
             for (int k = 0; k < dims(); ++k) {
@@ -58,6 +55,15 @@ struct Searcher {
             }
             return folded;
         };
+        return step(bound, limit, j);
+    }
+
+    INLINE float screened(int level, i64 entries, i64 entry) const {
+        return __ldg(search.screen.level[level] + (query - search.screen_first) * entries + entry);
+    }
+
+    template <class Bound, class Real>
+    INLINE bool step(Bound bound, Real limit, i64& j) {
         i64 leaf;
         const bool found = walk.next(bound, limit, leaf);
         if (!found && walk.stopped_short()) search.queries.unfinished[slot] = true;
@@ -65,10 +71,9 @@ struct Searcher {
         return found;
     }
 
-    // Infinite for a row that is past the end or left out.
-    INLINE double folded(i64 j) const {
-        return j < search.points.count && j != excluded ? exact_fold<NORM, D>(search.points, j, q, search.window) : infinity();
-    }
+    INLINE bool counts(i64 j) const { return j < search.points.count && j != excluded; }
+
+    INLINE double folded(i64 j) const { return counts(j) ? exact_fold<NORM, D>(search.points, j, q, search.window) : infinity(); }
 
     // The logarithm of point j's weight under the Gaussian.
     INLINE double log_weight(i64 j, double folded) const {

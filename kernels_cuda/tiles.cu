@@ -47,13 +47,14 @@ INLINE constexpr double axis_units(double unit) {
 enum Form { PLAIN, EXPANDED, CHECKED };
 
 // One warp's queries and sums, under K keys of which the first TABLED have tables.
+// With RADII the frame is in units of the widest query's radius, and each query narrows its own window.
 // All its methods are inlined, so its arrays stay in registers.
-template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, int K, int TABLED, int... TERMS>
+template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, bool RADII, int K, int TABLED, int... TERMS>
 struct Tile {
     static constexpr int T = sizeof...(TERMS), C = column_count<TERMS...>();
     static constexpr bool COMPACT = INNER != GAUSSIAN, STEP = COMPACT && INNER != TABLE && OUTER == 0;
     static constexpr bool MOMENTS = ((TERMS >= 16) || ...);
-    static constexpr bool MAY_EXPAND = !COMPACT && NORM == EUCLIDEAN && B == 1 && !MOMENTS && D > 1;
+    static constexpr bool MAY_EXPAND = !COMPACT && NORM == EUCLIDEAN && B == 1 && !RADII && !MOMENTS && D > 1;
     static constexpr int WIDTH = (D + C + MAY_EXPAND + 3) / 4 * 4;
     static constexpr double UNIT = COMPACT ? 1 : GAUSSIAN_UNIT;
     // A Gaussian's weight is dropped below 2^-FARTHEST. Coordinates stop where their powers would overflow.
@@ -70,7 +71,8 @@ struct Tile {
     const Real p;
     // `offset` is a query's distance from the centre, `band` the error of a measure near one, `cut` the folded
     // distance past which the query needs no point.
-    Real q[R][D], offset[R], band[R], cut[R], shift[R], narrowing[B];
+    Real q[R][D], offset[R], band[R], cut[R], shift[R], narrowings[RADII ? R : B];
+    double widest_radius = 1;
     i64 excluded[R];
     int keys[R][K ? K : 1];
     Real if_equal[K ? K : 1], if_different[K ? K : 1];
@@ -87,9 +89,17 @@ struct Tile {
 
     INLINE i64 query(int r) const { return a.queries.at(min(first_slot + r * 32 + lane, a.queries.stop - 1)); }
 
+    INLINE double times_narrower(int r, int b) const { return RADII ? widest_radius / __ldg(a.queries.radii + query(r)) : a.narrowing[b]; }
+    INLINE Real narrowing(int r, int b) const { return RADII ? narrowings[r] : B == 1 ? 1 : narrowings[b]; }
+
     INLINE Real recentred(double x, int k) const { return clamp((Real)((x - frame[CENTRE][k]) * frame[SCALE][k]), -LARGEST, +LARGEST); }
 
     INLINE void find_frame() {
+        if (RADII) {
+            double radius = 0;
+            for (int r = 0; r < R; ++r) radius = greater(radius, __ldg(a.queries.radii + query(r)));
+            widest_radius = warp_max(radius);
+        }
         for (int k = 0; k < D; ++k) {
             double low = infinity(), high = -infinity();
             for (int r = 0; r < R; ++r) {
@@ -103,7 +113,7 @@ struct Tile {
                 frame[LOW][k] = low;
                 frame[HIGH][k] = high;
                 frame[CENTRE][k] = low / 2 + high / 2;
-                frame[SCALE][k] = UNIT * __ldg(a.window.inverses + k) / a.window.radius;
+                frame[SCALE][k] = UNIT * __ldg(a.window.inverses + k) / (a.window.radius * widest_radius);
             }
         }
         __syncwarp();
@@ -131,7 +141,10 @@ struct Tile {
 #pragma unroll
         for (int r = 0; r < R; ++r) shift[r] = expand ? shift[r] : 0;
 #pragma unroll
-        for (int b = 0; b < B; ++b) narrowing[b] = INNER == GAUSSIAN || INNER == 2 ? a.narrowing[b] * a.narrowing[b] : a.narrowing[b];
+        for (int e = 0; e < (RADII ? R : B); ++e) {
+            const double times = lesser(times_narrower(e, e), 1e12);
+            narrowings[e] = INNER == GAUSSIAN || INNER == 2 ? times * times : times;
+        }
     }
 
     INLINE void load_keys() {
@@ -238,7 +251,7 @@ struct Tile {
                 const Real cost = key_cost(j, r);
 #pragma unroll
                 for (int b = 0; b < B; ++b) {
-                    const Real narrowed = B == 1 ? measured : measured * narrowing[b];
+                    const Real narrowed = measured * narrowing(r, b);
                     const Real weight = K ? keyed_profile<INNER, OUTER>(narrowed, cost, a.window.table) : profile<INNER, OUTER>(narrowed, a.window.table);
                     int t = 0;
                     ((part[r][b][t] = fma(times_axes<TERMS / 16>(weight, u), x[D + TERMS % 16], part[r][b][t]), ++t), ...);
@@ -269,7 +282,7 @@ struct Tile {
             for (int b = 0; b < B; ++b) {
                 // A double's exponent field is its logarithm, rounded down.
                 const float log_total = (__double2hiint(total[r][b][0]) >> 10) / 1024.f - 1023 - (float)shift[r];
-                squared = fmaxf(squared, fminf(log_allowance - log_total, FARTHEST) / (B == 1 ? 1.f : (float)narrowing[b]));
+                squared = fmaxf(squared, fminf(log_allowance - log_total, FARTHEST) / (float)narrowing(r, b));
             }
             cut[r] = lift<NORM>((Real)fast_sqrt(squared), p);
             farthest = fmaxf(farthest, squared);
@@ -280,11 +293,11 @@ struct Tile {
     INLINE double error_estimate(int r, int b, double sum, int leaves) const {
         // The rounding of 128 additions, which does not average out where points are tied.
         double error = sum * (32 * roundoff<Real>());
-        const float off = offset[r] * a.narrowing[b];
+        const float off = offset[r] * times_narrower(r, b);
         // The offsets in a moment are rounded even where the weights are exact.
         if (MOMENTS) error += sum * (2 * EPSILON * off);
         if (COMPACT) {
-            error += inside[r] * (double)(band[r] * narrowing[b]) * (INNER == TABLE ? 2 : 0.25f * INNER * OUTER);
+            error += inside[r] * (double)(band[r] * narrowing(r, b)) * (INNER == TABLE ? 2 : 0.25f * INNER * OUTER);
             if (!STEP && band[r] > 0.01f) error = infinity();
             if ((K || a.points.weights) && is_single<Real>()) error += leaves * (LEAF * 1e-37);
             // A cost is rounded too, by the more the less the pairs weigh.
@@ -298,7 +311,7 @@ struct Tile {
         const float rounding = expand ? (0.8f + D / 50.f) * ((off + far) * (off + far) + off * off) : far * (1.2f * off + (1 + D / 10.f) * far);
         error += sum * (EPSILON * rounding + a.skip_share) + floor;
         // Past a percent the sum is no guide to its own error.
-        return EPSILON * off > 3e-4f || !(band[r] < 1) ? infinity() : error;
+        return EPSILON * off > 3e-4f || !(band[r] < 1) || narrowing(r, b) > 1e20f ? infinity() : error;
     }
 
     INLINE void write(int leaves, bool stopped_short) {
@@ -313,16 +326,17 @@ struct Tile {
                 const double sum = total[r][b][0] * scale, error = error_estimate(r, b, sum, leaves);
                 const i64 m = a.queries.count, i = query(r);
                 if (error != 0) atomicAdd(a.error + b * m + i, error);
+                const double unit = RADII ? UNIT / times_narrower(r, b) : UNIT;
                 int t = 0;
-                if (sum != 0) ((atomicAdd(a.sums + (b * T + t) * m + i, total[r][b][t] * scale * axis_units<TERMS / 16>(UNIT)), ++t), ...);
+                if (sum != 0) ((atomicAdd(a.sums + (b * T + t) * m + i, total[r][b][t] * scale * axis_units<TERMS / 16>(unit)), ++t), ...);
             }
         }
     }
 };
 
-template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, int K, int TABLED, int... TERMS>
+template <class Real, int INNER, int OUTER, int NORM, int D, int R, int B, bool RADII, int K, int TABLED, int... TERMS>
 __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
-    using Own = Tile<Real, INNER, OUTER, NORM, D, R, B, K, TABLED, TERMS...>;
+    using Own = Tile<Real, INNER, OUTER, NORM, D, R, B, RADII, K, TABLED, TERMS...>;
     __shared__ __align__(16) Real staged[WARPS][LEAF][Own::WIDTH];
     __shared__ int staged_keys[WARPS][LEAF][K ? K : 1];
     __shared__ double frames[WARPS][4][D];

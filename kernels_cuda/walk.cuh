@@ -16,6 +16,10 @@ INLINE double box_gap(const double* boxes, i64 entries, int dims, i64 box, int k
     return greater(0.0, greater(__ldg(boxes + k * entries + box) - high, low + __ldg(boxes + (dims + k) * entries + box)));
 }
 
+// The high word of a non-negative number orders it, rounding down.
+INLINE unsigned order_key(double x) { return __double2hiint(x); }
+INLINE unsigned order_key(float x) { return __float_as_uint(x); }
+
 // Each lane keeps one child of the current node at each level. The warps that share a query or a tile of queries,
 // gridDim.y of them and a power of two, take every gridDim.y-th leaf.
 struct Walk {
@@ -33,21 +37,20 @@ struct Walk {
     INLINE bool stopped_short() const { return leaves_left < 0; }
 
     // Finds the next leaf whose bound(level, entry) may be within `limit`, which is the same in every lane.
-    template <class Bound>
-    INLINE bool next(Bound bound, double limit, i64& leaf) {
+    template <class Bound, class Real>
+    INLINE bool next(Bound bound, Real limit, i64& leaf) {
         if (depth == 0) {
             leaf = node;
             node += gridDim.y;
             return leaf * LEAF < points;
         }
-        // The high word of a non-negative double orders it, rounding down.
-        const unsigned limit_key = __double2hiint(limit) + 1u;
+        const unsigned limit_key = order_key(limit) + 1u;
         const int lane = lane_index();
         while (true) {
             if (entered) {
                 const i64 child = node * LEAF + lane;
                 const bool ours = ((lane ^ (blockIdx.y >> (5 * level))) & ((gridDim.y - 1) >> (5 * level)) & 31) == 0;
-                keys[0] = ours && child < entries_at(points, level) ? __double2hiint(bound(level, child)) : DONE;
+                keys[0] = ours && child < entries_at(points, level) ? order_key((Real)bound(level, child)) : DONE;
             }
             const unsigned key = keys[0], best = warp_min_bits(key);
             entered = false;

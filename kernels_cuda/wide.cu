@@ -41,8 +41,9 @@ __global__ __launch_bounds__(THREADS) void wide_pairs(const WideArgs a) {
 
             Real fresh[4][ROWS][2] = {};
             auto& into = is_single<Real>() && NORM != CHEBYSHEV ? fresh : folded;
+            const int filled = min((i64)DEPTH, a.reduction.points.dims - depth + 3) / 4 * 4;
 #pragma unroll(NORM == GENERAL ? 1 : 4)
-            for (int k = 0; k < DEPTH; ++k)
+            for (int k = 0; k < filled; ++k)
 #pragma unroll
                 for (int j = 0; j < 8; ++j)
 #pragma unroll

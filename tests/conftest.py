@@ -1,5 +1,6 @@
 """Fixtures. ``backend`` runs a test on NumPy and on CUDA: on the GPU if there is one, else on the host harness."""
 
+import copy
 import functools
 import logging
 import shlex
@@ -27,6 +28,13 @@ settings.load_profile("seeded")
 @functools.cache
 def harness_backend():
     return CudaBackend(HostDevice())
+
+
+def workstation_backend(device=None):
+    """Return a backend that takes the device, or else the harness, for a card whose float64 runs at 1/64."""
+    device = copy.copy(device or HostDevice())
+    device.double_slowdown = 64.0
+    return CudaBackend(device)
 
 
 def use_as_cuda(monkeypatch, engine):

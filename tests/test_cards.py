@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 import gpukde
 from gpukde import KernelDensity, KernelRegression, KNeighborsRegressor, limits, plot
-from gpukde.backends.cuda import pacing, wide
+from gpukde.backends.cuda import operands, pacing
 from gpukde.backends.cuda.backend import CudaBackend
 from gpukde.rows import sizes
 from gpukde.sums.forcing import forced
@@ -100,7 +100,7 @@ def test_the_most_rows_that_fit_holds_leave_room_to_predict(monkeypatch, rng, ki
     """The harness's arrays are NumPy's, so their peak stands for the pool's."""
     engine = CudaBackend(HostDevice())
     use_as_cuda(monkeypatch, engine)
-    for module, name in ((sizes, "SMALL_BYTES"), (limits, "SMALL_BYTES"), (wide, "SLAB_BYTES")):
+    for module, name in ((sizes, "SMALL_BYTES"), (limits, "SMALL_BYTES"), (operands, "SLAB_BYTES")):
         monkeypatch.setattr(module, name, POOL // 64)
     engine.device.free_memory = lambda: POOL - tracemalloc.get_traced_memory()[0]
     X = rng.normal(size=(POOL // (16 * d), d))

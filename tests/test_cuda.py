@@ -19,14 +19,15 @@ from tests.harness import HostDevice, arrays
 PROFILES = ["0,0", "2,1", "1,1", "2,0", "2,2", "2,4", "1,9", "3,0"]
 VARIANTS = {
     "tiles.cu": [
-        *(f"tile_sums<float,{profile},{i % 4},{i % 3 + 1},2,1,0,0,0,1>" for i, profile in enumerate(PROFILES)),
-        "tile_sums<float,0,0,2,3,4,1,0,0,0>",
-        "tile_sums<float,0,0,2,12,2,4,0,0,0,1>",
-        "tile_sums<float,0,0,2,2,2,1,0,0,0,1,16,33,528>",
-        "tile_sums<double,0,0,2,2,1,1,0,0,0,1>",
-        "tile_sums<double,2,0,0,2,1,1,0,0,0>",
-        "tile_sums<float,0,0,2,2,4,1,2,1,0,1>",
-        "tile_sums<double,2,1,2,2,1,1,2,1,0>",
+        *(f"tile_sums<float,{profile},{i % 4},{i % 3 + 1},2,1,false,0,0,0,1>" for i, profile in enumerate(PROFILES)),
+        "tile_sums<float,0,0,2,3,4,1,false,0,0,0>",
+        "tile_sums<float,0,0,2,2,4,1,true,0,0,0,1>",
+        "tile_sums<float,0,0,2,12,2,4,false,0,0,0,1>",
+        "tile_sums<float,0,0,2,2,2,1,false,0,0,0,1,16,33,528>",
+        "tile_sums<double,0,0,2,2,1,1,false,0,0,0,1>",
+        "tile_sums<double,2,0,0,2,1,1,false,0,0,0>",
+        "tile_sums<float,0,0,2,2,4,1,false,2,1,0,1>",
+        "tile_sums<double,2,1,2,2,1,1,false,2,1,0>",
     ],
     "careful.cu": [
         *(f"careful_sums<{norm},{norm},2,false>" for norm in range(4)),
@@ -35,7 +36,8 @@ VARIANTS = {
         *(f"row_at_weight<{norm},{norm}>" for norm in range(4)),
     ],
     "finish.cu": ["unscaled<0>"],
-    "nearest.cu": [f"nearest<{norm},{norm}>" for norm in range(4)],
+    "nearest.cu": [*(f"nearest<{norm},{norm},false>" for norm in range(4)), "nearest<2,3,true>", "nearest<2,0,true>"],
+    "split.cu": ["split_rows<0>", "split_sums<3,2,false,false>", "split_sums<0,8,true,true>"],
     "tree.cu": ["extent<0>", "minima<float>", "minima<double>", *(f"curve_keys<{d}>" for d in range(1, 13))],
     "lattice.cu": [
         *(f"cell_keys<{d}>" for d in (1, 2, 3)),
@@ -56,9 +58,10 @@ VARIANTS = {
         *(f"wide_pairs<float,{norm},Screener<{norm}>>" for norm in range(4)),
     ],
     "tensor.cu": [
-        *(f"tensor_pairs<{steps},true,false,Summer<float,0,0,2,1,1,false,false>>" for steps in (1, 2, 8)),
-        "tensor_pairs<1,true,true,Summer<float,2,0,2,1,2,true,false>>",
-        "tensor_pairs<4,false,false,Screener<2>>",
+        *(f"tensor_pairs<{steps},true,false,false,Summer<float,0,0,2,1,1,false,false>>" for steps in (1, 2, 8)),
+        "tensor_pairs<1,true,true,false,Summer<float,2,0,2,1,2,true,false>>",
+        "tensor_pairs<4,false,false,false,Screener<2>>",
+        "tensor_pairs<2,false,false,true,ShiftedSummer<2,true>>",
     ],
 }
 

@@ -21,12 +21,16 @@ from gpukde.rows import Sample
 from gpukde.selection.criteria import SquaredError
 from gpukde.statistics.deviations import Form, Scatter
 from gpukde.sums import Array, Plan, Queries, Request, Sums, Targets, Term
+from gpukde.sums.paths.lattice.path import MOST_LATTICE_COLUMNS
 
 RIDGE = 1e-10
 REACH = 3.0
 MOST_PLANE_COLUMNS = 32
 MOST_MAGNIFICATION = 50
 """A result that magnifies the error of its sums by more than this is redone from better sums."""
+
+PAIRS_LEEWAY = 8
+"""Pair by pair, all moments share the errors of the weights. Only their own rounding, far less, is magnified."""
 
 LOOSEST_RTOL = 1e-4
 ROUGH_RTOL = 1e-7
@@ -44,6 +48,10 @@ class LocalFit(ABC):
     window: Window
     rtol: float
     columns: int
+
+    @property
+    def by_pairs(self) -> bool:
+        return len(self.window.bandwidth) > MOST_LATTICE_COLUMNS
 
     @property
     @abstractmethod
@@ -134,6 +142,7 @@ class _Planes:
         system = xp.empty((d, d + 1 + columns, means.shape[1]))
         for moment, (j, k) in zip(rest, _pairs(d), strict=False):
             system[j, k] = system[k, j] = moment - self.centre[j] * self.centre[k] + RIDGE * (j == k)
+        units = _error_units(fit, [system[k, k] + self.centre[k] ** 2 for k in range(d)])
         system[:, d] = away
         system[:, d + 1 :] = rest[-d * columns :].reshape(d, columns, means.shape[1]) - self.centre[:, None] * responses
         _solve(xp, system)
@@ -145,11 +154,11 @@ class _Planes:
         self.estimates = responses + step
         # How far errors in the moments carry: into the covariance, through its inverse, the lever and the slopes.
         self.spread = 1 + xp.sqrt(_dot(self.centre, self.centre))
-        self.looseness = sum(system[k, k] for k in range(d)) * self.spread
-        arm = xp.sqrt(_dot(self.lever, self.lever)) * self.spread
+        self.looseness = sum(system[k, k] * unit**2 for k, unit in enumerate(units)) * self.spread
+        arm = _length(xp, self.lever, units) * self.spread
         self.leverage = 1 + arm
         size = xp.maximum(xp.abs(responses), fit.window.magnitudes.usual)
-        self.steepness = 1 + _greatest(xp.sqrt(_dot(self.slopes / size, self.slopes / size))) * self.spread
+        self.steepness = 1 + _greatest(_length(xp, self.slopes / size, units)) * self.spread
         # Where the limit acts, they carry through D too.
         self.unsteadiness = (share < 1) * arm * arm / reach / 2
         self.magnification = self.leverage * self.steepness + _greatest(xp.abs(step) / size) * self.unsteadiness
@@ -157,6 +166,19 @@ class _Planes:
     def form(self, lever: Array, height: float) -> Form:
         """Return the statistic whose weights are the kernel's times ``height + lever · (u − centre)``."""
         return {Term(): height - _dot(lever, self.centre), **{Term(0, (k,)): part for k, part in enumerate(lever)}}
+
+
+def _error_units(fit: LocalFit, squares: Sequence[Array]) -> list[Any]:
+    """Return for each axis the offset that its moments' errors go with, given its mean squared offsets.
+
+    That is one bandwidth on a lattice. Pair by pair it is no more than the rows' own offsets, so a column that is
+    smoothed away, as many are, loses nothing by being narrow beside its bandwidth.
+    """
+    xp, window = fit.plan.xp, fit.window
+    if not fit.by_pairs or window.neighbours:
+        return [1.0] * len(squares)
+    overall = (fit.plan.rows.sketch.probe @ whitening(window.bandwidth)).var(axis=0).tolist()
+    return [xp.sqrt(xp.minimum(near + variance, 1.0)) for near, variance in zip(squares, overall, strict=True)]
 
 
 Statistic = Callable[[_Planes, Targets, float], tuple[Array, Array]]
@@ -256,7 +278,8 @@ class LocalPlane(LocalFit):
         with np.errstate(all="ignore"):
             planes = _Planes(self, sums, query)
             results, magnification = statistic(planes, targets, rtol)
-            sound = magnification <= MOST_MAGNIFICATION * self.rtol / rtol
+            most = MOST_MAGNIFICATION * (PAIRS_LEEWAY if self.by_pairs else 1)
+            sound = magnification <= most * self.rtol / rtol
             sound &= planes.looseness * planes.spread <= 0.5 / rtol
         return results, ~sound & (sums.total > 0), planes
 
@@ -328,6 +351,10 @@ def _dot(first: Array, second: Array) -> Array:
     for k in range(1, len(first)):
         total += first[k] * second[k]
     return total
+
+
+def _length(xp: Any, vectors: Array, units: Sequence[Any]) -> Array:
+    return xp.sqrt(sum((part * unit) ** 2 for part, unit in zip(vectors, units, strict=True)))
 
 
 def _greatest(rows: Array) -> Array:

@@ -26,7 +26,7 @@ from gpukde.sums.paths.lattice import outskirts
 from gpukde.sums.paths.lattice.path import LatticePath
 from gpukde.sums.paths.levels import by_levels
 from gpukde.sums.paths.magnitudes import as_part
-from gpukde.sums.paths.pairs import Pairs
+from gpukde.sums.paths.pairs import Pairs, has_fast_pass
 from gpukde.sums.paths.product import by_product
 
 PERIOD_CUTS = 64
@@ -182,8 +182,10 @@ class Plan:
         # The narrowest window's spread serves the wider ones.
         for index in sorted(range(len(requests)), key=lambda k: log_determinant(requests[k].window.bandwidth)):
             request = requests[index]
-            if small or not len(queries) or sized[index].radii is not None or queries.origins is not None:
+            if small or not len(queries) or not has_fast_pass(sized[index], request):
                 yield index, self.careful(sized[index], request, "direct")
+            elif sized[index].radii is not None:
+                yield from self._by_pairs(sized[index], {index: request})
             elif (
                 sums := rungs.fast(self, queries, request)
                 if self.is_adaptive
@@ -232,7 +234,8 @@ class Plan:
 
     def _far_lattice(self, missed: Queries, targets: Targets, request: Request) -> Sums | None:
         """Return a second fast pass of full reach. A grid's first pass has it, and what the rows keep stays."""
-        if isinstance(targets, Nodes) or self.is_adaptive or not self.rows.resident or missed.log_floor is not None:
+        special = missed.log_floor is not None or missed.radii is not None
+        if special or isinstance(targets, Nodes) or self.is_adaptive or not self.rows.resident:
             return None
         return LatticePath(self.sample.replaced(), self.pairs).at_points(missed, replace(request, far=True))
 

@@ -7,11 +7,13 @@ from dataclasses import replace
 import pytest
 
 from gpukde import EmptyWindowWarning
+from gpukde.backends import get_backend
 from gpukde.backends.cuda.backend import CudaBackend
 from gpukde.sums.forcing import forced
-from tests.conftest import HAS_GPU, harness_backend, use_as_cuda
+from tests.conftest import HAS_GPU, use_as_cuda, workstation_backend
 from tests.fuzz.cases import draw
 from tests.fuzz.checks import CHECKS, IN_CHUNKS
+from tests.harness import HostDevice
 
 MOST_ROWS = {"numpy": 12_000, "cuda": 100_000, "harness": 600}
 
@@ -25,9 +27,11 @@ def failure(seed, backend):
         warnings.simplefilter("ignore", EmptyWindowWarning)
         warnings.filterwarnings("error", category=RuntimeWarning, module="gpukde")
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="tests|numpy|scipy")
-        if on_harness:
-            use_as_cuda(monkeypatch, harness_backend())
-            monkeypatch.setattr(harness_backend(), "costs", replace(CudaBackend.costs, fewest_in_two_passes=50))
+        if backend == "cuda":
+            device = HostDevice() if on_harness else get_backend("cuda").device
+            slow = case.choose("float64 at 1/64", [False, True])
+            use_as_cuda(monkeypatch, engine := workstation_backend(device) if slow else CudaBackend(device))
+            engine.costs = replace(engine.costs, fewest_in_two_passes=50) if on_harness else engine.costs
         path = case.choose("path", ["tiles", "linear", "flat" if on_harness else None, None][: 4 - on_harness])
         in_chunks = check in IN_CHUNKS and case.choose("in chunks", [False] * 4 + [True])
         try:

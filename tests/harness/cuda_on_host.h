@@ -18,6 +18,7 @@ using std::exp, std::exp2, std::fabs, std::floor, std::fma, std::fmax, std::fmin
 
 struct Index { unsigned x, y; };
 struct uint4 { unsigned x, y, z, w; };
+struct uint2 { unsigned x, y; };
 struct float4 { float x, y, z, w; };
 struct float2 { float x, y; };
 struct double2 { double x, y; };
@@ -52,11 +53,13 @@ inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vo
 inline bool __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) == mask; }
 
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(unsigned x) { return __builtin_clz(x); }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __dadd_rn(double a, double b) { return a + b; }
 #define __log2f std::log2
 inline double __longlong_as_double(long long x) { return bits_as<double>(x); }
+inline long long __double_as_longlong(double x) { return bits_as<long long>(x); }
 inline int __double2hiint(double x) { return bits_as<long long>(x) >> 32; }
 inline float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 inline unsigned __float_as_uint(float x) { return bits_as<unsigned>(x); }

@@ -10,13 +10,11 @@ import numpy as np
 
 from gpukde.backends.cuda import lattice, search, tiles, tree, wide
 from gpukde.backends.cuda.device import Device, blocks
+from gpukde.backends.cuda.operands import BLOCK_QUERIES
 from gpukde.backends.cuda.tree import MOST_BOXED_DIMS, Tree
 from gpukde.backends.protocol import Costs, Neighbours
 from gpukde.backends.values import Array, Frame, Points, Queries, Request, Sums
 from gpukde.bandwidth import Window
-
-# The tile kernel is compiled for its terms. Moments in more dimensions would need too many variants.
-MOST_MOMENT_DIMS = 5
 
 log = logging.getLogger("gpukde.sums")
 
@@ -79,23 +77,25 @@ class CudaBackend:
         return Tree(self.device, points, scales)
 
     def tile_sums(self, tree: Tree, queries: Queries, request: Request, stretches: Sequence[float]) -> list[Sums]:
-        unserved = request.has_slopes or (request.order and tree.dims > MOST_MOMENT_DIMS)
-        if tree.dims >= wide.LEAST_TENSOR_DIMS and not unserved:
+        if tree.dims >= wide.LEAST_TENSOR_DIMS and not request.order and queries.radii is None:
             probe = wide.PairProbe(tree, queries, request.window)
             arithmetic = probe.arithmetic(request)
             if arithmetic == "tensor" or (arithmetic and tree.dims > MOST_BOXED_DIMS):
-                log.debug("tensor cores" if arithmetic == "tensor" else "registers")
-                return wide.wide_sums(tree, queries, request, stretches, probe, arithmetic)
-        if unserved or tree.dims > MOST_BOXED_DIMS or len(request.window.affinities) > tiles.MOST_KEYS:
+                log.debug("tensor cores" if arithmetic.endswith("tensor") else "registers")
+                return wide.wide_sums(tree, queries, request, stretches, arithmetic)
+        if request.has_slopes or tree.dims > MOST_BOXED_DIMS or len(request.window.affinities) > tiles.MOST_KEYS:
             return [Sums.unknown(self.xp, len(request.terms), len(queries)) for _ in stretches]
         return tiles.tile_sums(tree, queries, request, stretches)
 
     def exact_sums(self, tree: Tree, queries: Queries, request: Request) -> Sums:
+        is_large = len(tree.points) * len(queries) > self.costs.direct_pairs
+        if is_large and (found := search.split_sums(tree, queries, request)):
+            return found
         plain = not request.order and queries.radii is None
-        if plain and tree.dims > MOST_BOXED_DIMS and tree.scales is not None and len(queries) >= wide.BLOCK_QUERIES:
+        if plain and tree.dims > MOST_BOXED_DIMS and tree.scales is not None and len(queries) >= BLOCK_QUERIES:
             probe = wide.PairProbe(tree, queries, request.window)
             if probe.wants_double(request):
-                [sums] = wide.wide_sums(tree, queries, request, [1.0], probe, "double")
+                [sums] = wide.wide_sums(tree, queries, request, [1.0], "double")
                 return sums.settled(
                     self.xp, request.rtol, queries, lambda _, rest: search.careful_sums(tree, rest, request)
                 )

@@ -34,7 +34,15 @@ def tile_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequenc
             for t in terms
         ]
         rows = _queries_per_lane(tree, request, len(stretches), single)
-        shape = structs.norm_code(window.p), tree.dims, rows, len(stretches), keys.size, keys.tabled
+        shape = (
+            structs.norm_code(window.p),
+            tree.dims,
+            rows,
+            len(stretches),
+            queries.radii is not None,
+            keys.size,
+            keys.tabled,
+        )
         kernel = instance("tile_sums", structs.real(single), *structs.profile_code(window.profile), *shape, *codes)
         sums, error = xp.zeros((len(stretches), len(terms), m)), xp.zeros((len(stretches), m))
         settings = (

@@ -106,6 +106,13 @@ class Tree:
         return arrangement
 
     @functools.cached_property
+    def centre(self) -> np.ndarray:
+        """A place among most of the points, wherever outliers lie."""
+        x = self.points.coordinates
+        probe = self.device.to_host(x[:: max(1, len(x) // 63)][:63])
+        return np.partition(probe, len(probe) // 2, axis=0)[len(probe) // 2]
+
+    @functools.cached_property
     def positions(self) -> Array:
         positions = self.xp.empty(len(self.points), np.int64)
         positions[self.arranged.points.rows] = self.xp.arange(len(self.points))

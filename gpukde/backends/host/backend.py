@@ -19,8 +19,6 @@ from gpukde.backends.protocol import Costs
 from gpukde.backends.values import Queries, Request, Sums
 from gpukde.dlpack import host_array
 
-FAST_FROM_PAIRS = 10**6
-
 
 class HostBackend:
     name = "numpy"
@@ -76,13 +74,4 @@ class HostBackend:
         return block_sums(tree, queries, request, stretches, careful=False)
 
     def exact_sums(self, tree: Tree, queries: Queries, request: Request) -> Sums:
-        def careful(some: Queries) -> Sums:
-            return block_sums(tree, some, request, [1.0], careful=True)[0]
-
-        # Windows with radii of their own come straight here, and the fast pass serves most Gaussian ones.
-        untried = queries.radii is not None and queries.origins is None and not request.window.profile.compact
-        if untried and request.single and len(tree.points) * len(queries) > FAST_FROM_PAIRS:
-            return self.tile_sums(tree, queries, request, [1.0])[0].settled(
-                np, request.rtol, queries, lambda _, some: careful(some)
-            )
-        return careful(queries)
+        return block_sums(tree, queries, request, [1.0], careful=True)[0]

@@ -82,6 +82,13 @@ class Pairs:
         return _leaving_out(part, queries, evaluate)
 
 
+def has_fast_pass(queries: Queries, request: Request) -> bool:
+    """A compact window with a radius of its own holds few rows, which the careful pass finds as fast."""
+    return queries.origins is None and (
+        queries.radii is None or (request.single and not request.window.profile.compact)
+    )
+
+
 def places_among(xp: Any, numbers: Array, wanted: Array) -> tuple[Array, Array]:
     """Return where each wanted row stands among a part's increasing ``numbers``, and whether it is there at all."""
     places = xp.minimum(xp.searchsorted(numbers, wanted), len(numbers) - 1)
@@ -107,7 +114,7 @@ def _leaving_out(part: Sample, queries: Queries, evaluate: Callable[[Queries], S
 
 def _fast(sample: Sample, queries: Queries, requests: Sequence[Request]) -> Sequence[Sums]:
     costs, n, m, widest = sample.backend.costs, len(sample), len(queries), requests[-1]
-    if queries.radii is not None or queries.origins is not None:
+    if not has_fast_pass(queries, widest):
         return _careful(sample, queries, requests)
     cheap = n * m * costs.pair < (n + m) * costs.ordered_point / 2 + 2 * costs.call
     if not (cheap or comparisons(sample, queries, widest.window)) and all(

@@ -20,6 +20,7 @@ from gpukde.sums.paths.lattice.pricing import DIRECT_SLOWDOWN, Choice, Pricing
 from gpukde.sums.paths.lattice.run import Blurred, Lattice, Layers, Spread
 from gpukde.sums.paths.pairs import Pairs
 
+MOST_LATTICE_COLUMNS = 3
 MOST_KEPT_BYTES = 2**28
 
 log = logging.getLogger("gpukde.sums")
@@ -46,7 +47,12 @@ class LatticePath(NamedTuple):
         window, geometry, d = request.window, self.pairs.geometry, len(request.window.bandwidth)
         # Under a matrix the images do not factor over the lattice's axes.
         factors = not (geometry.distances or window.neighbours or (geometry.domain and window.bandwidth.ndim == 2))
-        return window.is_normal and d <= 3 and factors and len(self.rows) * m > self.rows.backend.costs.direct_pairs
+        return (
+            window.is_normal
+            and d <= MOST_LATTICE_COLUMNS
+            and factors
+            and len(self.rows) * m > self.rows.backend.costs.direct_pairs
+        )
 
     def round_rows(self, window: Window, triangular: bool = False) -> tuple[Whitening | None, Rows]:
         """Return the rows in the lattice's coordinates, and the change to those."""

@@ -1,0 +1,79 @@
+// Euclidean searches in float32 alone, for cards whose float64 is slow.
+//
+// A scaled coordinate is split into a high part, a multiple of 1 / SPLIT_STEPS, and the low rest. Differences of high
+// parts are exact, and so is the sum of their squares up to EXACT_BELOW. Only a small remainder is ever rounded.
+#include "search.cuh"
+
+constexpr float SPLIT_STEPS = 64, EXACT_BELOW = 4096, LARGEST_HIGH = 262144, CLIPPED = 1e15f;
+
+// `x` is (dims, points), `q` (dims, queries), and `boxes` are the search's. `unit` is the scale over the window's divisors.
+struct Split {
+    const float2 *x, *q;
+    Levels<float2> boxes;
+    double unit;
+};
+
+template <int D>
+struct SplitSearcher : Searcher<EUCLIDEAN, D> {
+    const Split& split;
+    const float screen_unit;
+
+    INLINE SplitSearcher(const Search& search, const Split& split)
+        : Searcher<EUCLIDEAN, D>(search), split(split), screen_unit(D ? 0 : search.screen_unit * split.unit) {}
+
+    INLINE float2 own(int k) const { return __ldg(split.q + k * this->search.queries.count + this->query); }
+
+    INLINE bool lies_within(float span) const {
+        bool within = true;
+        for (int k = 0; k < this->dims(); ++k) within &= fabsf(own(k).x) < span;
+        return within;
+    }
+
+    // Point j's coordinate less the query's, in its two parts.
+    INLINE float2 offset(i64 j, int k) const {
+        const float2 x = __ldg(split.x + k * this->search.points.count + j), q = own(k);
+        return {x.x - q.x, x.y - q.y};
+    }
+
+    INLINE bool next(float limit, i64& j) {
+        const auto bound = [this](int level, i64 entry) {
+            const i64 entries = entries_at(this->search.points.count, level);
+            if (D == 0 && this->search.screen.depth) return lift<EUCLIDEAN>(this->screened(level, entries, entry) * screen_unit, 2.f);
+            float folded = 0;
+#pragma unroll(D ? D : 4)
+            for (int k = 0; k < this->dims(); ++k) {
+                const float2 low = __ldg(split.boxes.level[level] + k * entries + entry), q = own(k);
+                const float2 negated_high = __ldg(split.boxes.level[level] + (this->dims() + k) * entries + entry);
+                const float gap = fmaxf(fmaxf((low.x - q.x) + (low.y - q.y), (negated_high.x + q.x) + (negated_high.y + q.y)), 0.f);
+                folded = fmaf(gap, gap, folded);
+            }
+            return folded;
+        };
+        return this->step(bound, limit * (1 + 1e-6f), j);
+    }
+
+    // The squared distance as an exact part and a remainder. The first is infinite for a row that does not count.
+    INLINE float2 squared(i64 j) const {
+        if (!this->counts(j)) return {endless(), 0};
+        float exact = 0, rest = 0;
+#pragma unroll(D ? D : 4)
+        for (int k = 0; k < this->dims(); ++k) {
+            const float2 u = offset(j, k);
+            exact = fmaf(u.x, u.x, exact);
+            rest = fmaf(u.y, fmaf(2.f, u.x, u.y), rest);
+        }
+        return {exact, rest};
+    }
+
+    // The squared distance with a relative error, which serves distances far below one step too.
+    INLINE float rounded(i64 j) const {
+        if (!this->counts(j)) return endless();
+        float folded = 0;
+#pragma unroll(D ? D : 4)
+        for (int k = 0; k < this->dims(); ++k) {
+            const float2 u = offset(j, k);
+            folded = fmaf(u.x + u.y, u.x + u.y, folded);
+        }
+        return folded;
+    }
+};
