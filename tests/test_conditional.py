@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp, ndtr
+from scipy.stats import norm
 
 import gpukde
 from gpukde import ConditionalDensity
@@ -89,6 +90,30 @@ def test_rounding_zeros_and_an_outlier_in_y_leave_its_bandwidth_sound(rng, chang
     x = rng.random(1500)
 
     assert 0.3 < ConditionalDensity().fit(x, change(6 * x + rng.normal(0, 3, 1500))).bandwidth_[1] < 1.6
+
+
+@pytest.mark.parametrize(("n", "step", "scale"), [(500, 5, "linear"), (500, 5, "log"), (4000, 10, "linear")])
+def test_favourite_values_of_y_leave_no_spikes(rng, n, step, scale):
+    x, at = rng.random(n), np.linspace(5, 35, 61)
+    y = 40 * x + rng.normal(0, 8, n)
+    y = np.where(rng.random(n) < 0.45, step * np.rint(y / step), y)
+
+    model = ConditionalDensity(scales={"y": scale}).fit(x, y + 100)
+
+    assert_allclose(model.pdf(np.full(61, 0.5), at + 100), norm.pdf(at, 20, 8), atol=0.015)
+
+
+def test_heaps_that_x_tells_apart_stay_sharp(rng):
+    x = rng.random(300)
+    y = rng.normal(0, 10, 12)[(12 * x).astype(int)] + rng.normal(0, 0.02, 300)
+
+    assert ConditionalDensity().fit(x, y).bandwidth_[1] < 0.03
+
+
+def test_two_smooth_branches_are_not_taken_for_heaps(rng):
+    x, noise = rng.random(300), rng.normal(0, 0.05, 300)
+
+    assert ConditionalDensity().fit(x, rng.choice([-1, 1], 300) * (1 + x) + noise).bandwidth_[1] < 0.04
 
 
 @pytest.mark.parametrize(
