@@ -8,7 +8,7 @@ import numpy as np
 
 from gpukde.frames import as_frame, frame_numbers
 from gpukde.inputs import check_dimensions, is_dask, is_foreign, on_host, read_numbers
-from gpukde.times import Time, microseconds, time_of
+from gpukde.times import Time, has_zone, microseconds, time_of
 
 
 class Given(NamedTuple):
@@ -48,6 +48,14 @@ class Given(NamedTuple):
     @property
     def is_categorical(self) -> bool:
         return isinstance(self.values, nw.Series) and self.values.dtype in (nw.Categorical, nw.Enum)
+
+    def zones(self) -> set[bool]:
+        """Return whether the column's times have a zone: both answers if they differ, and none if all are missing."""
+        if isinstance(self.values, nw.Series) and self.values.dtype == nw.Datetime:
+            return {self.values.dtype.time_zone is not None}  # type: ignore[attr-defined]
+        if (values := self._array()).dtype.kind != "O":
+            return {False}
+        return {has_zone(value) for value in values if time_of(value) and value == value}
 
     def numbers(self, name: str) -> np.ndarray:
         """Return numbers, or times as microseconds."""
@@ -100,9 +108,7 @@ def given_columns(X: Any, name: str) -> tuple[list[Given], bool] | None:
         return (
             ([Given(frame)], True) if isinstance(frame, nw.Series) else (list(map(Given, frame.iter_columns())), False)
         )
-    if getattr(X, "tz", None) is not None and hasattr(X, "tz_convert"):
-        X = X.tz_convert(None)
-    if hasattr(X, "categories"):
+    if hasattr(X, "categories") or (getattr(X, "tz", None) is not None and hasattr(X, "tz_convert")):
         return given_columns(sys.modules["pandas"].Series(X), name)
     if not (isinstance(X, list | tuple | str) or hasattr(X, "__array__") or is_foreign(X) or time_of(X)):
         return None

@@ -36,7 +36,6 @@ def frames(X):
     yield table
     yield table.astype({"shop": "category", "day": "M8[ns]"})
     yield table.assign(shop=table.shop.astype(object), day=table.day.dt.date)
-    yield table.assign(day=table.day.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"))
     yield pa.Table.from_pandas(table)
     polars = pl.DataFrame({"day": dates, "shop": shops, "size": pl.Series(sizes, dtype=pl.Enum(SIZES))})
     yield polars
@@ -163,6 +162,53 @@ def test_a_row_one_bandwidth_away_is_outside_and_slopes_are_per_day():
     assert_allclose(KernelRegression(HOUR, kernel="rectangular").fit(dates, y**2).predict(dates), y**2, atol=1e-9)
     assert_allclose(KernelRegression(0.1, degree=1).fit(dates - START, y).gradient(dates[:3] - START), 24, rtol=1e-4)
     assert_allclose(gpukde.KNeighborsRegressor(2).fit(dates, y).kneighbors(dates[:1])[0], [[0, 1 / 24]])
+
+
+def zoned_forms(dates):
+    tokyo = pd.DatetimeIndex(dates, tz="UTC").tz_convert("Asia/Tokyo")
+    series = pd.Series(tokyo.tz_convert("America/Lima"))
+    return [tokyo, series, pl.from_pandas(series), pa.chunked_array([series]), list(tokyo.to_pydatetime())]
+
+
+def test_times_with_a_zone_and_times_without_do_not_mix():
+    dates, y = START + np.arange(4) * HOUR, np.arange(4.0)
+    zoned, naive = zoned_forms(dates), [dates, pd.Series(dates), pl.Series(dates), dates.tolist()]
+
+    for alike, others, word in ((zoned, naive, "without"), (naive, zoned, "with")):
+        for fitted in alike:
+            model = KernelRegression(HOUR, kernel="rectangular").fit(fitted, y)
+            assert_allclose([model.predict(asked) for asked in alike], [y] * len(alike), atol=1e-9)
+            for asked in (*others, others[0][0], [alike[-1][0], others[-1][0]]):
+                with pytest.raises(ValueError, match=f"X holds times {word} a zone in column 0"):
+                    model.predict(asked)
+    with pytest.raises(ValueError, match="grid holds times without a zone"):
+        KernelDensity(HOUR).fit(zoned[0]).pdf_grid(dates)
+    with pytest.raises(ValueError, match="bounds holds times without a zone"):
+        KernelDensity(HOUR, bounds=(START, None)).fit(zoned[0])
+    with pytest.raises(ValueError, match="y holds times without a zone"):
+        gpukde.ConditionalDensity([1, HOUR]).fit(y, zoned[0]).pdf(y, dates)
+    with pytest.raises(ValueError, match="Some times in column 0 have a zone"):
+        KernelDensity(HOUR).fit([zoned[-1][0], naive[-1][1]])
+
+
+def test_a_model_of_times_with_a_zone_gives_such_times_and_takes_them_back():
+    dates = START + np.arange(4) * HOUR
+    naive, times = KernelDensity(HOUR).fit(dates), zoned_forms(dates)[0]
+
+    for X in (times, pd.DataFrame({0: times})):
+        model = pickle.loads(pickle.dumps(KernelDensity(HOUR).fit(X)))
+        assert_allclose(model.pdf(model.sample(5, 0)), naive.pdf(naive.sample(5, 0)))
+        assert_allclose(model.pdf_grid(model.pdf_grid(30).axes).values, naive.pdf_grid(30).values)
+        assert abs(model.ppf([0.5])[0] - times.mean()) < datetime.timedelta(seconds=1)
+
+
+def test_a_time_of_day_with_a_zone_counts_in_utc():
+    dates, zone = zoned_forms(START + np.arange(24) * HOUR)[0], datetime.timezone(datetime.timedelta(hours=9))
+    model = KernelRegression(HOUR, kernel="rectangular", periods=1).fit(dates, np.arange(24.0))
+
+    assert_allclose([model.predict([datetime.time(8, tzinfo=zone)]), model.predict([23 * HOUR])], 23)
+    with pytest.raises(ValueError, match="times without a zone"):
+        model.predict([datetime.time(8)])
 
 
 TABLE = pd.DataFrame({"price": [1.0, 2, 3, 5], "shop": list("abab"), "day": START + np.arange(4) * HOUR})

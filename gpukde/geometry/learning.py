@@ -97,7 +97,10 @@ def _of_numbers(scale: Scale, label: str) -> Scale:
 def _of_column(column: Given, asked: Scale | None, label: str) -> tuple[Scale, np.ndarray]:
     scale = asked or Scale(column.factor or "linear")
     if not scale.is_factor:
-        return _of_numbers(replace(scale, time=column.time or scale.time), label), column.numbers("X")
+        if len(zones := column.zones() if column.time in ("date", "clock") else set()) > 1:
+            raise ValueError(f"Some times in {label} have a zone, and others have none. Give them all their zone.")
+        scale = replace(scale, time=column.time or scale.time, zoned=next(iter(zones), None))
+        return _of_numbers(scale, label), column.numbers("X")
     (found, places), declared = column.distinct(), column.declared
     misread = [v for v in found[:1000] if isinstance(v, str) and AMOUNT_OR_DATE.match(v)]
     if asked is None and not column.is_categorical and 2 * len(misread) > len(found[:1000]):

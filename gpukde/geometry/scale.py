@@ -24,6 +24,7 @@ class Scale:
     """``label`` names the column in messages. Log and asinh are taken of the number over ``divisor``.
 
     A ``daily`` date has a period of one day. With a ``tick``, times come and go as numbers of so many microseconds.
+    ``zoned`` is whether the times in fit had a zone, or None if that is unknown.
     """
 
     kind: str = "linear"
@@ -33,6 +34,7 @@ class Scale:
     divisor: float = 1.0
     daily: bool = False
     tick: float = 0.0
+    zoned: bool | None = None
 
     @property
     def is_factor(self) -> bool:
@@ -81,6 +83,9 @@ class Scale:
                     f"{name} holds {WORDS[column.time]} in {self.label}, and the model was fitted with "
                     f"{WORDS[self.time]}."
                 )
+        # A duration from midnight, as on a grid's axis, can have no zone.
+        if len(column.values) and self.zoned is not None and column.time != "duration":
+            self._check_zones(column, name)
         return column.numbers(name)
 
     def marks(self, found: list[Any], places: np.ndarray, name: str) -> np.ndarray:
@@ -132,7 +137,9 @@ class Scale:
         """Return plain numbers, or level numbers, as users' values."""
         if self.levels is not None:
             return self.levels[x.astype(np.int64)]
-        return x if not self.shown_time else x / self.tick if self.tick else as_times(x, self.shown_time)
+        if not self.shown_time:
+            return x
+        return x / self.tick if self.tick else as_times(x, self.shown_time, bool(self.zoned))
 
     def length(self, given: Any, name: str) -> Any:
         """Return a duration in `unit`, and anything else as it is."""
@@ -142,6 +149,19 @@ class Scale:
             holds = f"holds {WORDS[None]}" if self.kind == "linear" else f"has a {self.kind} scale"
             raise ValueError(f"{name} is a duration for {self.label}, which {holds}. Give a number.")
         return microseconds(given) / self.unit
+
+    def _check_zones(self, column: Given, name: str) -> None:
+        if (not self.zoned) not in column.zones():
+            return
+        given, fitted, remedy = (
+            ("without", "with", "Give them their zone, as pandas's tz_localize(zone) does.")
+            if self.zoned
+            else ("with", "without", "Convert them to the local time of the rows in fit, and remove the zone.")
+        )
+        raise ValueError(
+            f"{name} holds times {given} a zone in {self.label}, and the model was fitted with times {fitted} one, "
+            f"so they may be hours apart. {remedy}"
+        )
 
     def _unseen(self, value: Any, name: str) -> ValueError:
         assert self.levels is not None
