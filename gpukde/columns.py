@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from gpukde.frames import as_frame, frame_numbers
+from gpukde.frames import as_frame, frame_numbers, refuse_period
 from gpukde.inputs import check_dimensions, is_dask, is_foreign, on_host, read_numbers
 from gpukde.times import Time, has_zone, microseconds, time_of
 
@@ -48,6 +48,11 @@ class Given(NamedTuple):
     @property
     def is_categorical(self) -> bool:
         return isinstance(self.values, nw.Series) and self.values.dtype in (nw.Categorical, nw.Enum)
+
+    @property
+    def example(self) -> Any:
+        """The first value that is not missing, or None if the column's type is one of numbers."""
+        return None if is_numeric(self.values) else self._first()
 
     def zones(self) -> set[bool]:
         """Return whether the column's times have a zone: both answers if they differ, and none if all are missing."""
@@ -110,6 +115,7 @@ def given_columns(X: Any, name: str) -> tuple[list[Given], bool] | None:
         )
     if hasattr(X, "categories") or (getattr(X, "tz", None) is not None and hasattr(X, "tz_convert")):
         return given_columns(sys.modules["pandas"].Series(X), name)
+    refuse_period(X, name)
     if not (isinstance(X, list | tuple | str) or hasattr(X, "__array__") or is_foreign(X) or time_of(X)):
         return None
     # Among text, NumPy would turn a list's numbers into text too.

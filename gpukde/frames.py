@@ -52,6 +52,7 @@ def _column_numbers(column: Any, name: str) -> np.ndarray:
     if values.dtype.kind == "c":
         raise ValueError(f"Complex data not supported in {name}.")
     if values.dtype.kind == "O":
+        refuse_period(next(iter(column.drop_nulls()), None), f"column {column.name!r}" if column.name else name)
         values = np.where(column.is_null().to_numpy(), np.nan, values)
     try:
         return values.astype(np.float64, copy=False)
@@ -61,6 +62,14 @@ def _column_numbers(column: Any, name: str) -> np.ndarray:
 
 def dates_message(name: str) -> str:
     return f"{name} holds dates or durations, where numbers are needed. Convert them to a unit such as days."
+
+
+def refuse_period(value: Any, label: str) -> None:
+    if type(value).__name__ == "Period":
+        raise ValueError(
+            f"The pandas periods in {label}, such as {value}, are spans of time, not dates. Convert them with "
+            "to_timestamp(), or for a series with .dt.to_timestamp()."
+        )
 
 
 def are_names(labels: Sequence[Any] | None) -> bool:

@@ -213,6 +213,7 @@ def test_a_time_of_day_with_a_zone_counts_in_utc():
 
 TABLE = pd.DataFrame({"price": [1.0, 2, 3, 5], "shop": list("abab"), "day": START + np.arange(4) * HOUR})
 WIDTHS = [1, 0.5, 1]
+MONTHS = pd.period_range("2024-03", periods=4, freq="M")
 
 
 @pytest.mark.parametrize(
@@ -222,6 +223,8 @@ WIDTHS = [1, 0.5, 1]
         ({"scales": {"price": "nominal"}}, None, TABLE.assign(price=4), "has 4 in column 'price', a level not seen"),
         ({"scales": {"price": "log"}}, None, TABLE.assign(price=-2), "-2 in column 'price', whose log scale"),
         ({}, None, TABLE.assign(day=1.0), "holds numbers in column 'day', and the model was fitted with dates"),
+        ({}, None, TABLE.assign(day="2024-03-01"), "text such as '2024-03-01' in column 'day'.* pandas.to_datetime"),
+        ({}, None, TABLE.assign(day=MONTHS), "periods in column 'day', such as 2024-03, .*to_timestamp"),
         ({}, None, TABLE.assign(price=TABLE.day), "holds dates in column 'price'"),
         ({}, pd.Series(["x"] * 4, name="firm"), None, "column 'firm'. has the one value 'x'"),
         ({}, [1, 2, None, 1], None, "groups has a missing value, first in row 2"),
@@ -246,6 +249,17 @@ WIDTHS = [1, 0.5, 1]
 def test_a_mistake_names_its_column_and_value(settings, groups, queries, message):
     with pytest.raises(ValueError, match=message):
         KernelRegression(**{"bandwidth": WIDTHS, **settings}).fit(TABLE, TABLE.price, groups=groups).predict(queries)
+
+
+def test_pandas_periods_are_refused_with_their_remedy_unless_they_are_levels():
+    y = [1, 2, 3, 4]
+
+    for X, response in ((MONTHS, y), (list(MONTHS), y), (TABLE.assign(day=MONTHS), y), (y, pd.Series(MONTHS))):
+        with pytest.raises(ValueError, match=r"periods in .*, such as 2024-03, .*to_timestamp"):
+            KernelRegression(1).fit(X, response)
+    with pytest.raises(ValueError, match="periods in X, such as 2024-03"):
+        KernelRegression(1).fit(MONTHS.to_timestamp(), y).predict(MONTHS[0])
+    assert_allclose(KernelRegression(0, scales="ordinal").fit(MONTHS, y).predict(MONTHS), y)
 
 
 def test_a_training_value_outside_its_scale_is_named_in_chunks_too(take_path, backend):

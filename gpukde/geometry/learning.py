@@ -11,7 +11,7 @@ import numpy as np
 from gpukde.backends.protocol import Backend
 from gpukde.columns import Given, as_levels, given_columns, in_order, is_numeric
 from gpukde.factors import MOST_ORDINAL_LEVELS
-from gpukde.frames import as_frame, column_names
+from gpukde.frames import as_frame, column_names, refuse_period
 from gpukde.geometry.domain import listed_settings
 from gpukde.geometry.scale import KINDS, Scale
 from gpukde.geometry.scales import Scales
@@ -36,6 +36,9 @@ def read_scales(X: Any, setting: Any, periods: Any, names: Sequence[str] | None)
         drafts = [_of_numbers(scale or Scale(), describe_column(k, names)) for k, scale in enumerate(scales)]
     else:
         (columns, flat), asked = found, _asked(setting, len(found[0]), names)
+        for k, (column, scale) in enumerate(zip(columns, asked, strict=True)):
+            if not (column.factor or (scale and scale.is_factor)):
+                refuse_period(column.example, describe_column(k, names))
         if not any(asked) and not any(column.factor or column.time for column in columns):
             return [], X
         pairs = [

@@ -12,9 +12,15 @@ import numpy as np
 
 from gpukde.backends.values import Array
 from gpukde.columns import Given
+from gpukde.frames import refuse_period
 from gpukde.times import DAY, HOUR, WORDS, Time, as_times, microseconds, time_of
 
 KINDS = ("linear", "log", "asinh", "nominal", "ordinal")
+PARSERS: dict[Time, str] = {
+    "date": "pandas.to_datetime or numpy.datetime64",
+    "duration": "pandas.to_timedelta",
+    "clock": "datetime.time.fromisoformat",
+}
 OUTSIDE = -746.0
 """The coordinate of what has no logarithm. It is below that of every positive number."""
 
@@ -76,6 +82,12 @@ class Scale:
         if self.is_factor:
             return self.marks(*column.distinct(), name)
         if len(column.values) and column.time != self.time:
+            refuse_period(example := column.example, self.label)
+            if self.time and isinstance(example, str):
+                raise ValueError(
+                    f"{name} holds text such as {str(example)!r} in {self.label}, and the model was fitted with "
+                    f"{WORDS[self.time]}. Convert it, as with {PARSERS[self.time]}."
+                )
             if self.tick and not column.time:
                 return column.numbers(name) * self.tick
             if not (self.shown_time == "clock" and column.time in ("clock", "duration")):
