@@ -120,7 +120,7 @@ class KernelDensity(DensityMixin, Estimator):
 
     def score_samples(self, X: Any) -> Any:
         """Return the log density at each row of X. For the Gaussian it is finite however far the row lies."""
-        job = self._log_densities(self._log_rtol)
+        job = self._log_densities(self._model.rtol)._replace(is_log=True)
         return differentiable(X, partial(evaluate.at_rows, self._model, job), lambda X, _: self.gradient(X))
 
     def loo_score_samples(self) -> Any:
@@ -283,14 +283,6 @@ class KernelDensity(DensityMixin, Estimator):
             lambda model, at, sums: _in_users_units(model, at, sums.log_total(model.xp) - unit),
             Request(window, TOTAL, rtol),
         )
-
-    @property
-    def _log_rtol(self) -> float:
-        """A log density may err in proportion to its size, and none exceeds that of a window's peak."""
-        plan, rtol = self._model.plan, self._model.rtol
-        if plan.is_adaptive or plan.geometry.domain or plan.geometry.scales:
-            return rtol
-        return max(rtol, min(0.98 * rtol * self._window.log_volume, 0.01))
 
     def _log_unit(self, window: Window) -> float:
         return window.log_volume + math.log(self._model.plan.rows.total_weight)

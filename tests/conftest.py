@@ -64,6 +64,13 @@ def take_path(backend):
 
 
 @pytest.fixture
+def budget():
+    """Return the function that sets the seconds which "auto" may take on any backend, until the test ends."""
+    with ExitStack() as stack:
+        yield lambda seconds, backend="auto": stack.enter_context(forced(backend, selection=seconds))
+
+
+@pytest.fixture
 def paths(caplog):
     """Return a function that lists the paths taken since it was last called."""
     caplog.set_level(logging.DEBUG, "gpukde.sums")

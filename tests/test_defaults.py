@@ -92,8 +92,8 @@ def test_round_towns_along_a_road_get_a_round_window(rng):
 
 @pytest.mark.parametrize("estimator", [KernelDensity, KernelRegression])
 @pytest.mark.parametrize("d", [2, 5])
-def test_a_share_does_not_hang_on_the_rows_order(monkeypatch, rng, estimator, d):
-    monkeypatch.setattr(share, "SECONDS", 0)
+def test_a_share_does_not_hang_on_the_rows_order(budget, rng, estimator, d):
+    budget(0)
     X, order = rng.standard_t(3, (900, d)), rng.permutation(900)
     y = np.sin(X[:, 0]) + rng.normal(0, 0.3, 900)
     assert_allclose(estimator().fit(X[order], y[order]).bandwidth_, estimator().fit(X, y).bandwidth_, rtol=1e-3)
@@ -110,8 +110,8 @@ def test_a_share_does_not_hang_on_the_rows_order(monkeypatch, rng, estimator, d)
         ("cv", 10_000, 1, 24),
     ],
 )
-def test_a_cycle_is_found_at_any_length(monkeypatch, rng, selector, n, d, period):
-    monkeypatch.setattr(share, "SECONDS", 0.05)
+def test_a_cycle_is_found_at_any_length(budget, rng, selector, n, d, period):
+    budget(0.05)
     X = np.column_stack([np.arange(n), rng.normal(size=(n, d - 1))])
     truth = np.sin(2 * np.pi * X[:, 0] / period)
     model = KernelRegression(selector).fit(X, truth + rng.normal(0, 0.2, n))
@@ -158,8 +158,8 @@ def test_a_compact_window_leaves_few_rows_alone(rng):
 
 
 @pytest.mark.parametrize("settings", [{"periods": [9, 9, 9]}, {"metric": cdist}, {"degree": 1}], ids=min)
-def test_costly_sums_get_a_smaller_share(monkeypatch, rng, settings):
-    monkeypatch.setattr(share, "SECONDS", 0.01)
+def test_costly_sums_get_a_smaller_share(monkeypatch, budget, rng, settings):
+    budget(0.01)
     monkeypatch.setattr(share, "LEAST_ROWS", 10)
     X = rng.random((1000, 3))
     plain, costly = (KernelRegression(**given).fit(X, X[:, 0]).selection_.subsample for given in ({}, settings))

@@ -218,10 +218,10 @@ def test_auto_in_many_columns_predicts_new_rows_better_than_the_rule(rng, d):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_auto_takes_a_seeded_subsample_and_scales_its_choice(monkeypatch, rng, weighted):
+def test_auto_takes_a_seeded_subsample_and_scales_its_choice(budget, rng, weighted):
     x, weights = rng.normal(size=50_000), rng.exponential(size=50_000) if weighted else None
     whole = chosen("auto", x, weights)
-    monkeypatch.setattr(share, "SECONDS", 0.1)
+    budget(0.1, "numpy")
     model = KernelDensity(backend="numpy").fit(x, sample_weight=weights)
     assert 1000 <= model.selection_.subsample < 10_000
     assert_allclose(model.bandwidth_, whole, rtol=0.1)
@@ -239,8 +239,8 @@ def test_auto_summarises_a_share_of_a_wide_table_and_still_scales_to_all_of_it(m
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_a_subsample_keeps_a_column_that_seldom_varies(backend, monkeypatch, rng, weighted):
-    monkeypatch.setattr(share, "SECONDS", 0)
+def test_a_subsample_keeps_a_column_that_seldom_varies(backend, monkeypatch, budget, rng, weighted):
+    budget(0, backend)
     monkeypatch.setattr(share, "LEAST_ROWS", 30)
     X = np.column_stack([rng.normal(size=900), np.arange(900) == 7])
     model = KernelDensity(backend=backend).fit(X, sample_weight=rng.uniform(0.5, 1, 900) if weighted else None)

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from gpukde import KernelClassifier, KernelRegression
 from gpukde.backends import get_backend
 from gpukde.rows import Sample
-from gpukde.selection import SelectionWarning, share
+from gpukde.selection import SelectionWarning
 from gpukde.selection.share import subsample
 from tests import oracle
 
@@ -148,10 +148,10 @@ def test_a_local_plane_is_not_narrowed_by_a_slope(rng, selector):
     assert_allclose(chosen(selector, X, y + 30 * X[:, 0], degree=1), chosen(selector, X, y, degree=1), rtol=0.02)
 
 
-def test_auto_on_a_subsample_narrows_only_the_useful_columns(monkeypatch, rng):
+def test_auto_on_a_subsample_narrows_only_the_useful_columns(budget, rng):
     X = rng.random((20_000, 2))
     y = np.sin(6 * X[:, 0]) + rng.normal(0, 0.3, 20_000)
-    monkeypatch.setattr(share, "SECONDS", 0.3)
+    budget(0.3, "numpy")
     model = fitted("auto", X, y)
     size = model.selection_.subsample
     rows = subsample(Sample(get_backend("numpy"), X, None, y[None]), size).points

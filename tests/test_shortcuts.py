@@ -77,10 +77,16 @@ def test_copies_of_a_row_share_their_search_and_their_sum(monkeypatch, rng, esti
     assert_allclose(shared, scores(), rtol=1e-9)
 
 
-def test_a_log_density_in_many_columns_stays_within_its_own_tolerance(backend, take_path, rng):
-    X, queries = rng.normal(size=(200, 32)), rng.normal(size=(40, 32))
+@pytest.mark.parametrize("d", [5, 32])
+def test_a_log_density_errs_by_its_own_size_even_where_the_probe_missed(backend, take_path, monkeypatch, rng, d):
+    X, queries, h = rng.normal(size=(64, d)), rng.normal(size=(520, d)), 0.4
+    queries[1:3] = X[:40] = 0.0
     take_path("tiles")
+    asked, sums = [], plan.Plan.sums
+    monkeypatch.setattr(plan.Plan, "sums", lambda *given: asked.append((len(given[1]), given[3])) or sums(*given))
 
-    found = KernelDensity(0.9, backend=backend).fit(X).score_samples(queries)
+    found = KernelDensity(h, backend=backend).fit(X).score_samples(queries)
 
-    assert_allclose(found, oracle.log_density(queries, X, 0.9), rtol=1e-5)
+    expected = oracle.log_density(queries, X, h)
+    assert (abs(found - expected) <= 1e-5 * np.maximum(abs(expected), 1)).all()
+    assert asked[1][0] == 520 and asked[1][1] > 1.5e-5 and asked[2][0] < 50 and asked[2][1] == 1e-5

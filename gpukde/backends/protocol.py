@@ -28,6 +28,10 @@ class Costs:
     # A multiply-add of a large float64 matrix product, and how many numbers to give it at a time.
     product: float
     product_numbers: int
+    # The time that "auto" aims at. It is reckoned from these costs and never from a clock, so the choice repeats.
+    selection: float
+    # How many times more float64 costs than on a machine that runs it at half the rate of float32.
+    double: float = 1.0
     # How much wider than a window, along each axis, is the box of points that a tile of queries meets.
     overreach: float = 1.4
     # Tiles that fit their windows closely gain by stopping early and redoing a few queries, if there are this many.

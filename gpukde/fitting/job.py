@@ -1,13 +1,22 @@
 """A method of an estimator, as the sums that it needs and what it makes of them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from gpukde.backends.protocol import Backend
+from gpukde.backends.values import probe_rows
 from gpukde.fitting.empty_windows import in_turn
 from gpukde.fitting.model import Model
 from gpukde.inputs import Library
 from gpukde.sums import Array, Queries, Request, Sums, Targets
+from gpukde.sums.paths.lattice.path import MOST_LATTICE_COLUMNS
+
+SIZE_PROBE, LOOSEST = 64, 0.01
+# The probe pays from sums that take as long as this many calls.
+PROBED_CALLS = 40
 
 
 class Job(NamedTuple):
@@ -15,6 +24,7 @@ class Job(NamedTuple):
 
     It gets the sums of ``request``, or None if there is none. On Dask it runs on the workers, and has the model's rows
     only if it ``asks_again``. ``numbers`` is about how many it holds for each target, which sizes batches.
+    A result that ``is_log`` may err by ``rtol`` times its size.
     """
 
     finish: Callable[[Model, Any, Any], Any]
@@ -23,6 +33,7 @@ class Job(NamedTuple):
     log_floor: float | None = None
     asks_again: bool = False
     export: Callable[[Library, Backend, Array], Any] = Library.export
+    is_log: bool = False
 
     @staticmethod
     def pointwise(function: Callable[[Model, Queries], Array], numbers: int = 1, **more: Any) -> "Job":
@@ -36,8 +47,29 @@ class Job(NamedTuple):
 
     def run(self, model: Model, targets: Targets, sums: Sums | None = None) -> Any:
         if self.request and sums is None:
+            costs, (n, m, d) = model.backend.costs, (len(model.plan), len(targets), len(model.plan.rows.low))
+            many = m > 8 * SIZE_PROBE and n * m * costs.pair > PROBED_CALLS * costs.call
+            if self.is_log and many and d > MOST_LATTICE_COLUMNS and model.plan.rows.resident:
+                return self._by_size(model, cast(Queries, targets))
             sums = model.plan.sums(targets, self.request.window, self.request.rtol, self.request.terms)
         return self.finish(model, targets, sums)
+
+    def _by_size(self, model: Model, queries: Queries) -> Array:
+        """Loosen the tolerance by the size that nearly all of a probe have, and redo the results that are smaller."""
+        assert self.request
+        xp, request = model.xp, self.request
+
+        def at(some: Queries, rtol: float) -> Array:
+            return self._replace(request=replace(request, rtol=rtol), is_log=False).run(model, some)
+
+        probe = model.backend.to_host(at(queries.take(xp.asarray(probe_rows(len(queries), SIZE_PROBE))), LOOSEST))
+        size = min(0.9 * np.sort(abs(probe))[1], LOOSEST / request.rtol)
+        if not size > 1.5:
+            return at(queries, request.rtol)
+        logs = at(queries, 0.98 * size * request.rtol)
+        if len(small := xp.flatnonzero(abs(logs) < size)):
+            logs[small] = at(queries.take(small), request.rtol)
+        return logs
 
     def exported(self, model: Model, result: Any, library: Library) -> Any:
         return each(lambda array: self.export(library, model.backend, array), result)

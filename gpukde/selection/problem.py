@@ -127,6 +127,7 @@ class Loss(ABC):
 
     continuous: bool
     surprise = 0.0
+    in_float64 = False
 
     @abstractmethod
     def scores(self, plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:

@@ -5,14 +5,12 @@ import math
 import numpy as np
 
 from gpukde.rows import Sample
+from gpukde.selection.density_plugin import SHALLOW
 from gpukde.selection.problem import Problem
 from gpukde.selection.summary import Summary, varies
 from gpukde.sums import Array
 
 SEED = 0
-# The time that "auto" aims at. It is reckoned from the backend's fixed costs and never from a clock, so that the
-# choice can be repeated.
-SECONDS = 2.0
 LEAST_ROWS = 500
 MOST_SUMMARISED_NUMBERS = 2**23
 
@@ -26,7 +24,8 @@ def affordable_summary(summary: Summary) -> Summary:
 def affordable_rows(problem: Problem, evaluations: float) -> int:
     """Return the number of rows on which so many leave-one-out sums of a Euclidean Gaussian fit in the time."""
     sample, d = problem.rows.share, problem.columns
-    costs, seconds = sample.backend.costs, SECONDS / evaluations / problem.plan.geometry.slowdown
+    costs = sample.backend.costs
+    seconds = costs.selection / evaluations / problem.plan.geometry.slowdown
     fields = 1 if sample.points.values is None else 1 + len(sample.points.values)
     rows = math.sqrt(seconds / (costs.pair * (0.8 + 0.2 * fields) + d * costs.pair_axis))
     if d < 3 and not problem.by_distances:
@@ -34,6 +33,9 @@ def affordable_rows(problem: Problem, evaluations: float) -> int:
         # With a layer for each cell, more of them are.
         cells = math.prod(problem.factors.sizes) if problem.factors else 1
         rows = max(rows, seconds / (d * costs.ordered_point * (0.8 + 0.2 * fields) * math.sqrt(min(cells, 1e6))))
+    if fields == 1 and d > 1:
+        # On more rows the plug-in would need float64.
+        rows = min(rows, 0.99 * SHALLOW ** (-(min(d, 8) + 4) / 4))
     return max(int(rows), LEAST_ROWS)
 
 

@@ -153,7 +153,8 @@ def _automatic(problem: Problem, summary: Summary, loss: Loss) -> Selection:
         _searches(problem, summary, loss, np.zeros(d), False),
         None if by_distances else summary.line_widths,
     )
-    size = affordable_rows(problem, (20 + 25 * (parameter_count(problem.form, d) + factors)) * loss.cost(d))
+    cost = loss.cost(d) * (rows.backend.costs.double if loss.in_float64 else 1)
+    size = affordable_rows(problem, (20 + 25 * (parameter_count(problem.form, d) + factors)) * cost)
     search, point, share, each = _explored(lambda some: search_of(merge_shared(some, widths)), rows, size, by_distances)
     allowed, step = search.score(point) + max(search.score(point), loss.surprise) / search.rows, 0.1
     for axis in search.space.factor_axes:

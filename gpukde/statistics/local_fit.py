@@ -311,6 +311,8 @@ class PlaneError(SquaredError):
 class RoughPlaneError(PlaneError):
     """The same from one pass in float64. Planes that it leaves in doubt would take most of the time, and are few."""
 
+    in_float64 = True
+
     def cost(self, columns: int) -> float:
         return 3 + columns / 2
 

@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from gpukde.backends import get_backend
 
 
 @contextmanager
-def forced(backend: str, path: str | None = None, chunk_rows: int | None = None) -> Iterator[None]:
+def forced(backend: str, path: str | None = None, chunk_rows: int | None = None, **given: Any) -> Iterator[None]:
     """Make a backend take a path where it applies, and stream tables of more than ``chunk_rows``, in all threads.
 
     "tiles" orders and skips, and "flat" meets all pairs. "linear" takes intervals, or the lattice if it is small, and
     "lattice" does so, or takes a grid's product, at any cost. "no lattice" leaves all else to the usual costs.
+    Fields of `Costs` may be ``given`` too.
     """
     engine = get_backend(backend)
     before = costs = engine.costs
@@ -26,7 +28,7 @@ def forced(backend: str, path: str | None = None, chunk_rows: int | None = None)
         "linear": linear,
         "lattice": replace(linear, tiles_handicap=math.inf),
     }
-    engine.costs = replace(paths[path], chunk_rows=chunk_rows or costs.chunk_rows)
+    engine.costs = replace(paths[path], chunk_rows=chunk_rows or costs.chunk_rows, **given)
     try:
         yield
     finally:

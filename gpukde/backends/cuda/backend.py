@@ -33,6 +33,7 @@ class CudaBackend:
         multiply_add=1e-13,
         product=4.5e-14,
         product_numbers=2**25,
+        selection=0.5,
         overreach=1.1,
         fewest_in_two_passes=500,
     )
@@ -41,7 +42,9 @@ class CudaBackend:
         self.device, self.xp = device, device.xp
         # The costs are those of a card whose float64 runs at half the rate of its float32.
         slower, costs = max(device.double_slowdown / 2, 1), self.costs
-        self.costs = replace(costs, multiply_add=costs.multiply_add * slower, product=costs.product * slower)
+        self.costs = replace(
+            costs, double=slower, multiply_add=costs.multiply_add * slower, product=costs.product * slower
+        )
 
     def asarray(self, array: Any, copy: bool = False) -> Array:
         return self.device.asarray(array, copy)

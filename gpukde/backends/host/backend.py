@@ -35,6 +35,7 @@ class HostBackend:
         multiply_add=3e-11,
         product=2e-11,
         product_numbers=2**19,
+        selection=2.0,
     )
 
     build_tree = staticmethod(Tree)

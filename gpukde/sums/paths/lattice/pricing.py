@@ -56,8 +56,9 @@ class Pricing:
         )
         self.d, self.terms = len(self.h), len(request.terms)
         self.columns = {term.value for term in request.terms}
-        self.slowdown = 1.0 if request.single else 2.0
-        self.pair_cost = self.costs.pair * self.slowdown**2 * (0.8 + 0.2 * self.terms + 0.4 * len(layers.shape))
+        self.slowdown = 1.0 if request.single else 2.0 * self.costs.double
+        pair = self.costs.pair * (1.0 if request.single else 2.0 * self.slowdown)
+        self.pair_cost = pair * (0.8 + 0.2 * self.terms + 0.4 * len(layers.shape))
         self._node_cost = (
             self.layers * self.terms * (self.costs.lattice_node + 4 * BLOCK * self.d * self.costs.multiply_add)
         )
