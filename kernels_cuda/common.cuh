@@ -77,3 +77,16 @@ template <class T>
 INLINE T warp_sum(T x) { return warp_reduce(x, [](T a, T b) { return a + b; }); }
 INLINE double warp_min(double x) { return warp_reduce(x, [](double a, double b) { return lesser(a, b); }); }
 INLINE double warp_max(double x) { return -warp_min(-x); }
+
+// Kahan's sum.
+template <class Real>
+struct Compensated {
+    Real sum = 0, excess = 0;
+
+    INLINE void add(Real x) {
+        const Real next = sum + (x -= excess);
+        excess = (next - sum) - x;
+        sum = next;
+    }
+    INLINE void rescale(Real factor) { sum *= factor, excess *= factor; }
+};

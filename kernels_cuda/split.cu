@@ -40,18 +40,6 @@ struct SplitArgs {
     double* out;
 };
 
-// Kahan's sum.
-struct Compensated {
-    float sum = 0, excess = 0;
-
-    INLINE void add(float x) {
-        const float next = sum + (x -= excess);
-        excess = (next - sum) - x;
-        sum = next;
-    }
-    INLINE void rescale(float factor) { sum *= factor, excess *= factor; }
-};
-
 // With BY_TERM a lane sums SLOTS terms over all of a leaf's near points. Else it sums SLOTS value columns of its own point.
 // With RADII the exponent is rounded.
 template <int D, int SLOTS, bool BY_TERM, bool RADII>
@@ -73,7 +61,7 @@ __global__ __launch_bounds__(32 * SEARCH_WARPS) void split_sums(const SplitArgs 
     for (int f = 0; BY_TERM && f < 3 * SLOTS; ++f) factors[f / 3][f % 3] = __ldg(terms + 3 * min(f / 3 * 32 + lane, (int)a.term_count - 1) + f % 3);
     bool served = RADII ? per_radius < SPLIT_STEPS && per_radius > 1e3f / CLIPPED : searcher.lies_within(LARGEST_HIGH / 2);
 
-    Compensated sums[SLOTS];
+    Compensated<float> sums[SLOTS];
     float shift = EXACT_BELOW, rounding = 0, limit = fminf(allowance + least + 1, EXACT_BELOW);
     for (i64 j; served && searcher.next(fmaxf(limit, 0.f) / narrowing, j);) {
         float2 exponent = RADII ? float2{0, searcher.rounded(j) * narrowing} : searcher.squared(j);

@@ -13,6 +13,9 @@ struct Split {
     double unit;
 };
 
+// Adds the square of a split number to an exact part and a remainder.
+INLINE void add_square(float2& sum, float2 u) { sum = {fmaf(u.x, u.x, sum.x), fmaf(u.y, fmaf(2.f, u.x, u.y), sum.y)}; }
+
 template <int D>
 struct SplitSearcher : Searcher<EUCLIDEAN, D> {
     const Split& split;
@@ -55,14 +58,10 @@ struct SplitSearcher : Searcher<EUCLIDEAN, D> {
     // The squared distance as an exact part and a remainder. The first is infinite for a row that does not count.
     INLINE float2 squared(i64 j) const {
         if (!this->counts(j)) return {endless(), 0};
-        float exact = 0, rest = 0;
+        float2 sum = {0, 0};
 #pragma unroll(D ? D : 4)
-        for (int k = 0; k < this->dims(); ++k) {
-            const float2 u = offset(j, k);
-            exact = fmaf(u.x, u.x, exact);
-            rest = fmaf(u.y, fmaf(2.f, u.x, u.y), rest);
-        }
-        return {exact, rest};
+        for (int k = 0; k < this->dims(); ++k) add_square(sum, offset(j, k));
+        return sum;
     }
 
     // The squared distance with a relative error, which serves distances far below one step too.

@@ -46,6 +46,9 @@ INLINE constexpr double axis_units(double unit) {
 // CHECKED looks at each pair, for a left-out row or a step's edge.
 enum Form { PLAIN, EXPANDED, CHECKED };
 
+// How much of a leaf the warp's windows hold.
+enum Reach { NONE, SOME, ALL };
+
 // One warp's queries and sums, under K keys of which the first TABLED have tables.
 // With RADII the frame is in units of the widest query's radius, and each query narrows its own window.
 // All its methods are inlined, so its arrays stay in registers.
@@ -55,6 +58,8 @@ struct Tile {
     static constexpr bool COMPACT = INNER != GAUSSIAN, STEP = COMPACT && INNER != TABLE && OUTER == 0;
     static constexpr bool MOMENTS = ((TERMS >= 16) || ...);
     static constexpr bool MAY_EXPAND = !COMPACT && NORM == EUCLIDEAN && B == 1 && !RADII && !MOMENTS && D > 1;
+    // Inside it, such a window is a quadratic, so a leaf that all the warp's windows hold counts by its moments alone.
+    static constexpr bool BY_MOMENTS = INNER == 2 && OUTER <= 1 && NORM == EUCLIDEAN && B == 1 && !K && !MOMENTS && D <= 3 && C <= 2;
     static constexpr int WIDTH = (D + C + MAY_EXPAND + 3) / 4 * 4;
     static constexpr double UNIT = COMPACT ? 1 : GAUSSIAN_UNIT;
     // A Gaussian's weight is dropped below 2^-FARTHEST. Coordinates stop where their powers would overflow.
@@ -79,6 +84,8 @@ struct Tile {
     bool expand;
     Real part[R][B][T] = {}, inside[R] = {}, visited = 0;
     double total[R][B][T] = {};
+    // Of this lane's points in such leaves: the sums of 1, of each coordinate, and of the squared length.
+    Compensated<Real> moments[C][D + 2];
 
     INLINE Tile(const TileArgs& a, Real (&staged)[LEAF][WIDTH], int (&staged_keys)[LEAF][K ? K : 1], double (&frame)[4][D], i64 first_slot)
         : a(a), staged(staged), staged_keys(staged_keys), frame(frame), first_slot(first_slot), lane(lane_index()), p(a.window.p) {
@@ -179,21 +186,27 @@ struct Tile {
     }
 
     // A warp of scattered queries has a large box, so ask each query too. Lane k converts corner coordinate k.
-    INLINE bool is_needed(i64 leaf) const {
+    INLINE Reach reach_of(i64 leaf) const {
         const int row = min(lane, 2 * D - 1);
         const double stored = __ldg(a.boxes.level[0] + row * entries_at(a.points.count, 0) + leaf);
         const Real corner = recentred(row < D ? stored : -stored, row % D);
-        Real folded[R] = {};
+        Real folded[R] = {}, farthest[R] = {};
 #pragma unroll
         for (int k = 0; k < D; ++k) {
             const Real low = __shfl_sync(ALL_LANES, corner, k), high = __shfl_sync(ALL_LANES, corner, D + k);
 #pragma unroll
-            for (int r = 0; r < R; ++r) folded[r] = fold<NORM>(folded[r], q[r][k] - clamp(q[r][k], low, high), p);
+            for (int r = 0; r < R; ++r) {
+                folded[r] = fold<NORM>(folded[r], q[r][k] - clamp(q[r][k], low, high), p);
+                if (BY_MOMENTS) farthest[r] = fold<NORM>(farthest[r], greater(q[r][k] - low, high - q[r][k]), p);
+            }
         }
-        bool needed = false;
+        bool needed = false, held = BY_MOMENTS;
 #pragma unroll
-        for (int r = 0; r < R; ++r) needed |= folded[r] <= cut[r];
-        return __any_sync(ALL_LANES, needed);
+        for (int r = 0; r < R; ++r) {
+            needed |= folded[r] <= cut[r];
+            held &= farthest[r] < 1 - 2 * band[r] && excluded[r] >> 5 != leaf;
+        }
+        return BY_MOMENTS && __all_sync(ALL_LANES, held) ? ALL : __any_sync(ALL_LANES, needed) ? SOME : NONE;
     }
 
     INLINE bool holds_excluded(i64 leaf) const {
@@ -201,6 +214,43 @@ struct Tile {
 #pragma unroll
         for (int r = 0; r < R; ++r) held |= excluded[r] >> 5 == leaf;
         return __any_sync(ALL_LANES, held);
+    }
+
+    INLINE void read_amounts(i64 leaf, i64 j, Real* amounts) const {
+        amounts[0] = leaf * LEAF + lane > j ? 0 : a.points.weights ? (Real)__ldg(a.points.weights + j) : 1;
+#pragma unroll
+        for (int c = 1; c < C; ++c) amounts[c] = amounts[0] * (Real)__ldg(a.points.values + (a.columns[c] - 1) * a.points.count + j);
+    }
+
+    INLINE void add_moments(i64 leaf, i64 j, const double (&coordinates)[D]) {
+        Real amounts[C], powers[D + 2] = {1};
+        read_amounts(leaf, j, amounts);
+#pragma unroll
+        for (int k = 0; k < D; ++k) {
+            powers[1 + k] = recentred(coordinates[k], k);
+            powers[1 + D] = fma(powers[1 + k], powers[1 + k], powers[1 + D]);
+        }
+#pragma unroll
+        for (int e = 0; e < C * (D + 2); ++e) moments[e % C][e / C].add(amounts[e % C] * powers[e / C]);
+    }
+
+    // 1 - |x - q|^2 = 1 - |x|^2 + q.(2 x - q).
+    INLINE void flush_moments() {
+        double all[C][D + 2];
+#pragma unroll
+        for (int e = 0; e < C * (D + 2); ++e) all[e % C][e / C] = warp_sum((double)moments[e % C][e / C].sum);
+#pragma unroll
+        for (int r = 0; r < R; ++r) {
+            const auto weighed = [&](const double (&sums)[D + 2]) {
+                double sum = OUTER ? sums[0] - sums[1 + D] : sums[0];
+#pragma unroll
+                for (int k = 0; OUTER && k < D; ++k) sum += q[r][k] * (2 * sums[1 + k] - q[r][k] * sums[0]);
+                return sum;
+            };
+            int t = 0;
+            ((total[r][0][t++] += weighed(all[TERMS % 16])), ...);
+            if (!STEP) inside[r] += 2 * all[0][0];
+        }
     }
 
     // Puts this lane's point j of the leaf in shared memory: coordinates, weight, weighted values, squared length.
@@ -213,9 +263,7 @@ struct Tile {
             if (expanded) x[k] *= -2;
         }
         if (MAY_EXPAND) x[WIDTH - 1] = squares;
-        x[D] = leaf * LEAF + lane > j ? 0 : a.points.weights ? (Real)__ldg(a.points.weights + j) : 1;
-#pragma unroll
-        for (int c = 1; c < C; ++c) x[D + c] = x[D] * (Real)__ldg(a.points.values + (a.columns[c] - 1) * a.points.count + j);
+        read_amounts(leaf, j, x + D);
         visited += x[D];
         __syncwarp();
 #pragma unroll
@@ -350,13 +398,15 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
     const auto bound = [&](int level, i64 box) { return tile.box_bound(level, box); };
     Walk walk(a.points.count, a.boxes.depth, a.queries.most_leaves);
     double limit = Own::COMPACT ? 1 : lift<NORM>(sqrt((double)Own::FARTHEST), a.window.p);
-    int leaves = 0;
+    int leaves = 0, whole = 0;
     for (i64 leaf; walk.next(bound, limit, leaf);) {
         const i64 j = min(leaf * LEAF + tile.lane, a.points.count - 1);
         double coordinates[D];
 #pragma unroll
         for (int k = 0; k < D; ++k) coordinates[k] = __ldg(a.points.x + j * a.points.row_step + k * a.points.axis_step);
-        if (a.boxes.depth && !tile.expand && !tile.is_needed(leaf)) continue;
+        const Reach reach = a.boxes.depth && !tile.expand ? tile.reach_of(leaf) : SOME;
+        if (Own::BY_MOMENTS && reach == ALL) tile.add_moments(leaf, j, coordinates), ++whole;
+        if (reach != SOME) continue;
         const bool checked = Own::STEP || (a.queries.exclude && tile.holds_excluded(leaf));
         const bool expanded = tile.expand && !checked;
         tile.stage(leaf, j, coordinates, expanded);
@@ -369,5 +419,6 @@ __global__ __launch_bounds__(32 * WARPS) void tile_sums(const TileArgs a) {
         }
     }
     tile.flush();
-    tile.write(leaves, walk.stopped_short());
+    if constexpr (Own::BY_MOMENTS) tile.flush_moments();
+    tile.write(leaves + whole, walk.stopped_short());
 }

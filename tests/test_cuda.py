@@ -35,6 +35,7 @@ VARIANTS = {
         "careful_sums<0,2,2,true>",
         *(f"row_at_weight<{norm},{norm}>" for norm in range(4)),
     ],
+    "grid.cu": ["grid_sums<3,4,2>"],
     "finish.cu": ["unscaled<0>"],
     "nearest.cu": [*(f"nearest<{norm},{norm},false>" for norm in range(4)), "nearest<2,3,true>", "nearest<2,0,true>"],
     "split.cu": ["split_rows<0>", "split_sums<3,2,false,false>", "split_sums<0,8,true,true>"],

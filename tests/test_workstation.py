@@ -109,3 +109,28 @@ def test_a_search_in_float32_finds_the_exact_neighbours(launched, rng, shape, d)
     assert any(name.startswith("nearest") and name.endswith("true>") for name in launched)
     assert_allclose(distances, np.sort(cdist(Q, X))[:, :60], rtol=1e-14)
     assert_array_equal(rows[:5], np.argsort(cdist(Q, X))[:5, :60])
+
+
+@pytest.mark.parametrize("chunk_rows", [None, 250])
+def test_a_grid_in_many_columns_is_a_tiled_product(launched, paths, rng, chunk_rows):
+    X, weights, h = rng.normal(size=(600, 5)) + 1e4, rng.lognormal(0, 3, 600), np.array([0.3, 0.5, 0.4, 0.2, 0.3])
+    axes = [1e4 + np.linspace(-3, 3, count) for count in (7, 3, 2, 5, 4)]
+    axes[1][0] = -1e9 if chunk_rows else axes[1][0]
+    nodes, y = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, 5), np.exp(3 * (X[:, :3] - 1e4))
+    near = nodes[:, 1] > 0
+
+    with forced("cuda", "tiles", chunk_rows, product=1.0):
+        density = KernelDensity(h, backend="cuda").fit(X, sample_weight=weights).pdf_grid(axes).values.ravel()
+        means = KernelRegression(h, backend="cuda").fit(X, y, weights).predict_grid(axes).values.reshape(-1, 3)
+
+    assert paths().count("tiled product") == 2 and (chunk_rows or in_float32(launched))
+    assert_allclose(density, np.exp(oracle.log_density(nodes, X, h, weights=weights)), rtol=1e-5, atol=1e-300)
+    assert_allclose(means[near], oracle.regression(nodes[near], X, y, h, weights=weights), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kernel", ["epanechnikov", "rectangular"])
+def test_leaves_wholly_inside_the_windows_count_by_their_moments(launched, rng, kernel):
+    X, y, weights = rng.normal(size=(1500, 2)), rng.lognormal(size=1500), rng.random(1500)
+    model = KernelRegression(2.5, kernel=kernel, backend="cuda").fit(X, y, weights)
+
+    assert_allclose(model.loo_predict(), oracle.regression(X, X, y, 2.5, kernel, 2, weights, True), rtol=1e-5)

@@ -32,6 +32,8 @@ class Costs:
     selection: float
     # How many times more float64 costs than on a machine that runs it at half the rate of float32.
     double: float = 1.0
+    # The numbers of axes for which there is a `GridBackend`.
+    grid_dims: range = range(0)
     # How much wider than a window, along each axis, is the box of points that a tile of queries meets.
     overreach: float = 1.4
     # Tiles that fit their windows closely gain by stopping early and redoing a few queries, if there are this many.
@@ -109,3 +111,11 @@ class Backend(Protocol):
 
     def gather(self, queries: Array, fields: Array, frame: Frame, layers: Array | None = None) -> Array:
         """Return the (fields, m) sums of the fields under each query's window; zero outside the frame."""
+
+
+class GridBackend(Backend, Protocol):
+    def grid_sums(self, tree: Any, axes: Sequence[np.ndarray], request: Request) -> Array:
+        """Return a normal window's (terms, nodes) sums of value columns, from float32 products over an ordered tree.
+
+        It skips what the request allows. A pair errs by 2e-6 of itself, or by 2^−180.
+        """

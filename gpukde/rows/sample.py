@@ -138,7 +138,7 @@ class Sample(Rows):
         """Return each column's sum, with the rows' weights."""
         return np.array([float((x if self.weights is None else x * self.weights).sum()) for x in columns])
 
-    def tree(self, scales: np.ndarray, queries: int) -> Any:
+    def tree(self, scales: np.ndarray, queries: float) -> Any:
         """Return the rows in tiles: ordered in space, unless that costs more than skipping could save."""
         costs, n = self.backend.costs, len(self)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backends.cuda import lattice, search, tiles, tree, wide
+from gpukde.backends.cuda import grid, lattice, search, tiles, tree, wide
 from gpukde.backends.cuda.device import Device, blocks
 from gpukde.backends.cuda.operands import BLOCK_QUERIES
 from gpukde.backends.cuda.tree import MOST_BOXED_DIMS, Tree
@@ -34,6 +34,7 @@ class CudaBackend:
         product=4.5e-14,
         product_numbers=2**25,
         selection=0.5,
+        grid_dims=range(4, MOST_BOXED_DIMS + 1),
         overreach=1.1,
         fewest_in_two_passes=500,
     )
@@ -103,6 +104,9 @@ class CudaBackend:
                     self.xp, request.rtol, queries, lambda _, rest: search.careful_sums(tree, rest, request)
                 )
         return search.careful_sums(tree, queries, request)
+
+    def grid_sums(self, tree: Tree, axes: Sequence[np.ndarray], request: Request) -> Array:
+        return grid.grid_sums(tree, axes, request)
 
     def nearest(self, tree: Tree, queries: Queries, k: int, p: float, after: Neighbours | None) -> Neighbours:
         return search.nearest(tree, queries, k, p, after)

@@ -10,8 +10,8 @@ from gpukde.backends.cuda.tree import Tree
 from gpukde.backends.values import Array, Queries
 from gpukde.bandwidth import Window
 
-# Within this of the centre, the high parts are exact.
-SPAN = 2.0**16
+# The high parts have this many steps to a unit, and are exact within a few spans of the centre.
+STEPS, SPAN = 64, 2.0**16
 # A query's search costs about as much as splitting this many points.
 POINTS_A_QUERY = 1000
 
@@ -34,15 +34,17 @@ def spanning_unit(tree: Tree, window: Window) -> float | None:
 
 
 def split_of(tree: Tree, queries: Queries, window: Window, unit: float) -> Split:
-    device, (points, boxes), d = tree.device, tree.arranged, tree.dims
-    centre, scale = tree.centre, unit / window.divisors_and_radius()[0]
-    corners = np.r_[centre, -centre], np.tile(scale, 2)
+    scale = unit / window.divisors_and_radius()[0]
+    x, boxes = points_and_boxes(tree, scale)
     return Split(
-        rows(device, points.x, points.size, (points.row_step, points.axis_step), centre, scale),
-        rows(device, queries.coordinates, len(queries), (d, 1), centre, scale),
-        structs.levels_struct([rows(device, box, box.shape[1], (1, box.shape[1]), *corners) for box in boxes]),
-        unit,
+        x, rows(tree.device, queries.coordinates, len(queries), (tree.dims, 1), tree.centre, scale), boxes, unit
     )
+
+
+def points_and_boxes(tree: Tree, scale: np.ndarray) -> tuple[Array, tuple[Any, ...]]:
+    device, (points, boxes), corners = tree.device, tree.arranged, (np.r_[tree.centre, -tree.centre], np.tile(scale, 2))
+    levels = structs.levels_struct([rows(device, box, box.shape[1], (1, box.shape[1]), *corners) for box in boxes])
+    return rows(device, points.x, points.size, (points.row_step, points.axis_step), tree.centre, scale), levels
 
 
 def rows(device: Device, x: Array, count: int, steps: tuple[int, int], centre: np.ndarray, scale: np.ndarray) -> Array:

@@ -1,7 +1,8 @@
 """A Gaussian sum on a grid as a matrix product.
 
 The window is a product over the axes. So the grid is ``Lᵀ R``, where L and R hold each row's products over the first
-and the last axes, and no pair needs an exponential. Rounding is relative to each pair.
+and the last axes, and no pair needs an exponential. Rounding is relative to each pair. A GPU takes the product in
+float32, a small tile of nodes at a time, over the rows that are near enough to matter.
 """
 
 import logging
@@ -9,20 +10,26 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
+from gpukde.backends.protocol import GridBackend
 from gpukde.backends.values import Array, Request, Sums, Term
+from gpukde.bandwidth import Magnitudes
 from gpukde.progress import progress
 from gpukde.rows import Sample
 from gpukde.sums.nodes import Nodes
 from gpukde.sums.paths.lattice.pricing import Pricing
 from gpukde.sums.paths.lattice.run import Layers
+from gpukde.sums.paths.magnitudes import known_magnitudes
 
 # Products of two such numbers are still normal ones, on which a CPU keeps its speed.
 SMALLEST = 1e-150
 MOST_SUMS = 2**27
+# A pair of the tiled product takes this share of the instructions of a pair in other tiles.
+TILED_SHARE = 0.3
 
 log = logging.getLogger("gpukde.sums")
 
@@ -41,7 +48,10 @@ def by_product(plan: Any, nodes: Nodes, request: Request) -> Sums | None:
     if n * m <= costs.direct_pairs or m * len(terms) > MOST_SUMS:
         return None
     spacing = np.array([np.ptp(axis) / len(axis) for axis in nodes.axes])
-    if cost > Pricing(plan.rows, None, request, Layers.of(request, 0)).by_tiles(m, spacing):
+    by_tiles = Pricing(plan.rows, None, request, Layers.of(request, 0)).by_tiles(m, spacing)
+    if request.single and not request.order and len(nodes.axes) in costs.grid_dims and cost > TILED_SHARE * by_tiles:
+        return _in_tiles(plan, nodes, request)
+    if cost > by_tiles:
         return None
     log.debug("product")
     # Each node's scale is that of the nearest place within the rows' box.
@@ -55,6 +65,23 @@ def by_product(plan: Any, nodes: Nodes, request: Request) -> Sums | None:
     # Moments weigh what was flushed by its distance, and the exponents of far nodes are rounded.
     flushed = n * SMALLEST * (2e3 - 2 * log_scale) ** (request.order / 2) / window.magnitudes.least
     return Sums(log_scale, scaled, flushed - 1e-15 * log_scale * scaled[0])
+
+
+def _in_tiles(plan: Any, nodes: Nodes, request: Request) -> Sums:
+    """It goes as deep as all but a few windows need: those whose mean is nearly zero."""
+    log.debug("tiled product")
+    xp, (least, usual) = plan.xp, request.window.magnitudes
+    first = replace(request, window=replace(request.window, magnitudes=Magnitudes(max(least, usual / 1000))))
+    sums = Sums(xp.zeros(len(nodes)), plan.rows.reduce(operator.add, _tiled_part, nodes.axes, first))
+    with np.errstate(over="ignore"):
+        lost = (sums.total * first.skip_share + len(plan) * 2.0**-180) / known_magnitudes(xp, sums, request, least)
+    return replace(sums, error=sums.total * 2e-6 + lost)
+
+
+def _tiled_part(part: Sample, axes: Sequence[np.ndarray], request: Request) -> Array:
+    if not len(part):
+        return 0.0
+    return cast(GridBackend, part.backend).grid_sums(part.tree(request.window.bandwidth, math.inf), axes, request)
 
 
 def _part_sums(
