@@ -9,7 +9,7 @@ import numpy as np
 
 
 def as_frame(data: Any) -> nw.DataFrame | nw.Series | None:
-    if isinstance(data, np.ndarray | list | tuple) or data is None:
+    if isinstance(data, np.ndarray | list | tuple) or data is None or hasattr(type(data), "__dlpack__"):
         return None
     found = nw.from_native(data, pass_through=True, eager_only=True, allow_series=True)
     return found if isinstance(found, nw.DataFrame | nw.Series) else None

@@ -19,7 +19,7 @@ class _Groups:
     """The points in the frame, sorted by cell and cut into groups of one length that each lie in one cell.
 
     ``rows`` (groups, length) holds row numbers, with n where a cell's last group is short. ``corners`` is the cell
-    of each group, flattened. ``offsets`` (d, n + 1) is each point's distance from its cell's middle, in steps.
+    of each group, flattened. ``offsets`` (n + 1, d) is each point's distance from its cell's middle, in steps.
     """
 
     def __init__(self, points: np.ndarray, frame: Frame, layers: np.ndarray | None) -> None:
@@ -27,17 +27,17 @@ class _Groups:
         self.frame, self.dtype = frame, np.float32 if frame.single else np.float64
         self.cell_shape = tuple(length // CELL for length in frame.stacked)
         cell_count = math.prod(self.cell_shape)
-        keys = np.empty(n, np.uint16 if cell_count < 2**16 else np.uint32)
-        self.offsets = np.empty((d, n + 1), self.dtype)
+        keys = np.empty(n, np.int64)
+        self.offsets = np.empty((n + 1, d), self.dtype)
         # The padding lies where its window is zero.
-        self.offsets[:, n] = np.inf
+        self.offsets[n] = np.inf
 
         def locate(start: int) -> None:
             span = slice(start, min(start + PIECE_POINTS, n))
             key = np.zeros(span.stop - start) if layers is None else layers[span].astype(np.float64)
             for k, x in enumerate(np.ascontiguousarray(points[span].T)):
                 cell = frame.cells(x, k)
-                self.offsets[k, span] = (x - cell * (CELL * frame.steps[k])) / frame.steps[k] - CELL / 2
+                self.offsets[span, k] = (x - cell * (CELL * frame.steps[k])) / frame.steps[k] - CELL / 2
                 firsts, counts = frame.runs[k].T
                 run = 0 if len(firsts) == 1 else np.maximum(np.searchsorted(firsts, cell, side="right") - 1, 0)
                 cell -= firsts[run]
@@ -76,8 +76,8 @@ class _Groups:
         scale = self.dtype(math.sqrt(0.5) / self.frame.sharpness)
         nodes = ((np.arange(size) - (size - 1) / 2) * math.sqrt(0.5) / self.frame.sharpness).astype(self.dtype)
         windows = []
-        for offsets in self.offsets:
-            t = nodes[:, None] - offsets.take(rows.ravel()) * scale
+        for offsets in self.offsets.take(rows.ravel(), axis=0).T:
+            t = nodes[:, None] - offsets * scale
             np.square(t, out=t)
             np.exp(np.negative(t, out=t), out=t)
             windows.append(t.reshape(size, *rows.shape).transpose(1, 0, 2))
@@ -85,13 +85,12 @@ class _Groups:
 
 
 def _order(keys: np.ndarray) -> np.ndarray:
-    """NumPy sorts 16-bit keys by radix. Wider ones sort faster with their row numbers packed beneath them."""
-    if keys.dtype == np.uint16:
-        return np.argsort(keys, kind="stable")
-    packed = keys.astype(np.int64) << 32
-    packed |= np.arange(len(keys))
-    packed.sort()
-    return packed & 0xFFFFFFFF
+    """Keys sort faster with their row numbers packed beneath them. This overwrites them."""
+    keys <<= 32
+    keys |= np.arange(len(keys))
+    keys.sort()
+    keys &= 0xFFFFFFFF
+    return keys
 
 
 def _trailing(windows: list[np.ndarray]) -> np.ndarray:

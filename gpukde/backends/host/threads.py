@@ -38,7 +38,10 @@ def _keep_blocks_mapped() -> None:
 
 
 class _SerialBlas:
-    """Keeps BLAS to one thread while any caller is inside, so that it does not compete with the pool."""
+    """Keeps BLAS to one thread while any caller is inside.
+
+    Its threads would compete with the pool, and on small products they mostly wait for each other.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -47,13 +50,13 @@ class _SerialBlas:
 
     @functools.cached_property
     def controller(self) -> ThreadpoolController:
-        return ThreadpoolController()
+        return ThreadpoolController().select(user_api="blas")
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         with self.lock:
             if self.users == 0:
-                self.limit = self.controller.limit(limits=1, user_api="blas")
+                self.limit = self.controller.limit(limits=1)
             self.users += 1
         try:
             yield
@@ -82,7 +85,7 @@ def run_all(
 
     threads = min(thread_count(), len(items))
     _keep_blocks_mapped()
-    with progress(len(items)) as advance:
+    with progress(len(items)) as advance, serial_blas():
 
         def finish(result: Result) -> None:
             if combine:
@@ -95,14 +98,13 @@ def run_all(
             return
         pool = _pool(thread_count(), os.getpid())
         queued: deque[Future[Result]] = deque()
-        with serial_blas():
-            try:
-                for item in items:
-                    queued.append(pool.submit(quietly, item))
-                    if len(queued) > 3 * threads:
-                        finish(queued.popleft().result())
-                while queued:
+        try:
+            for item in items:
+                queued.append(pool.submit(quietly, item))
+                if len(queued) > 3 * threads:
                     finish(queued.popleft().result())
-            finally:
-                for future in queued:
-                    future.cancel()
+            while queued:
+                finish(queued.popleft().result())
+        finally:
+            for future in queued:
+                future.cancel()

@@ -21,8 +21,8 @@ def query_tiles(tree: Tree, queries: Queries, request: Request, careful: bool) -
     (m, d), n = queries.coordinates.shape, len(tree.points)
     boxed = tree.ordered and d <= BOXED_DIMS
     size = _cheapest_size(tree, queries, request, careful) if boxed else min(max(256, 2**18 // n), 4096)
-    if m * n > 2**18:
-        size = min(size, -(-m // thread_count()))
+    # A thread needs enough pairs to outweigh its turns at the interpreter's lock.
+    size = min(size, max(-(-m // thread_count()), int(2 * TILE_COST / n / (1 + d / 32))))
     if boxed:
         return _boxed_tiles(tree, queries.coordinates, request.window.bandwidth, size)
     tiles = (

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
+from gpukde.backends.host.threads import serial_blas
 from gpukde.backends.values import Array, Frame, Term
 from gpukde.geometry.images import AxisImages, Mirrors
 
 BLOCK = 64
 GATHERED_NUMBERS = 2**23
+LEAST_THREADED_NODES = 2**20
 
 
 class AxisBlur:
@@ -43,10 +46,11 @@ class AxisBlur:
         self.xp, self.widening = xp, 1 / math.sqrt(1 - windows)
         b = h / self.widening
         band = b * (reach / self.widening + tail * math.sqrt(windows))
-        blocks, self.kept = _blocks(xp, targets, 4 * band if isinstance(target, Frame) else math.inf)
-        starts = np.searchsorted(nodes, blocks[:, 0] - band)
-        length = max(1, int((np.searchsorted(nodes, blocks[:, -1] + band) - starts).max()))
-        self.rows = None
+        self.rows, length = None, len(nodes)
+        if is_banded(len(nodes), 1):
+            blocks, self.kept = _blocks(xp, targets, 4 * band if isinstance(target, Frame) else math.inf)
+            starts = np.searchsorted(nodes, blocks[:, 0] - band)
+            length = max(1, int((np.searchsorted(nodes, blocks[:, -1] + band) - starts).max()))
         if is_banded(len(nodes), length):
             self.rows = xp.asarray(np.minimum(starts, len(nodes) - length)[:, None] + np.arange(length))
             t = xp.asarray(nodes)[self.rows][:, :, None] - xp.asarray(blocks)[:, None]
@@ -116,6 +120,8 @@ def blur(fields: dict[int, Array], axes: Sequence[AxisBlur], terms: Sequence[Ter
     """Return the terms' fields at the targets, stacked. Terms that begin alike share their first steps."""
     partial: dict[tuple[int, ...], Array] = {(column,): field for column, field in fields.items()}
     keys = [(term.value, *(term.axes.count(k) for k in range(len(axes)))) for term in terms]
-    for k, axis in enumerate(axes):
-        partial = {key: axis(partial[key[:-1]], key[-1]) for key in dict.fromkeys(key[: k + 2] for key in keys)}
+    small = axes[0].xp is np and next(iter(fields.values())).size < LEAST_THREADED_NODES
+    with serial_blas() if small else nullcontext():
+        for k, axis in enumerate(axes):
+            partial = {key: axis(partial[key[:-1]], key[-1]) for key in dict.fromkeys(key[: k + 2] for key in keys)}
     return partial[keys[0]][None] if len(keys) == 1 else axes[0].xp.stack([partial[key] for key in keys])

@@ -97,11 +97,12 @@ class Pricing:
         # The outskirts of rows in chunks serve far nodes cheaply, so a finer lattice is not worth a second spread.
         if choice is not None and not (self.chunks and choice.source is self.earlier):
             careful = self.costs.ordered_point * (len(self.points) + m) + 5 * self.costs.call
-            reach = FULL_REACH
-            far = self._choice(design(self.request, reach, self.usual.footprint), m, shape, None, 0.0)
+            far = self._choice(design(self.request, FULL_REACH, self.usual.footprint), m, shape, None, 0.0)
             if far is None or far.cost > choice.cost + 1e-3:
                 reach = usual_reach(self.request, self.total_weight, self._farthest_node(axes, change))
-                far = self._choice(design(self.request, reach, self.usual.footprint), m, shape, None, 0.0)
+                designs = (design(self.request, reach, self.usual.footprint + wider) for wider in (0, CELL))
+                options = filter(None, (self._choice(each, m, shape, None, 0.0) for each in designs))
+                far = min(options, key=lambda option: option.cost, default=None)
             if far is not None and far.cost < choice.cost + careful and self._merging_bytes(far.source) <= CHUNK_BYTES:
                 choice = far
         if choice and change and split_exponent(change, axes, choice.source.frame, self.h[0]) > LARGEST_EXPONENT:
