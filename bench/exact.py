@@ -43,3 +43,15 @@ def regression_error(backend, found, queries, points, y, h):
         weights = xp.exp(logs - logs.max())
         errors.append(abs(float(found.ravel()[row]) - float(weights @ y / weights.sum())))
     return max(errors) / float(y.max() - y.min())
+
+
+def log_error(backend, found, queries, X, h, weights=None):
+    """Return the largest error of Gaussian log densities, over their size or one."""
+    xp = get_backend(backend).xp
+    error, shares = 0.0, xp.full(len(X), 1 / len(X)) if weights is None else weights / weights.sum()
+    for row in checked_rows(queries, 48).tolist():
+        logs = log_weights(xp, queries[row], X, h, "gaussian") + xp.log(shares)
+        exact = float(logs.max() + xp.log(xp.exp(logs - logs.max()).sum()))
+        exact -= np.log(np.full(X.shape[1], h * math.sqrt(2 * math.pi))).sum()
+        error = max(error, abs(float(found[row]) - exact) / max(1, abs(exact)))
+    return error

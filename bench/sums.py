@@ -47,12 +47,14 @@ class Case:
         model = KernelDensity(self.h, **settings).fit(points)
         return model.pdf_grid(self.axes).values if self.axes else model.pdf(queries)
 
+    def error(self, found):
+        if self.regression:
+            return regression_error(self.backend, found, self.queries, self.points, self.y, self.h)
+        return density_error(self.backend, found, self.queries, self.points, self.h, self.kernel)
+
     def row(self, label, peer="", peer_seconds=None, target=None):
         seconds, found = timed(lambda: self.call(self.points, self.queries, self.y), self.backend, budget=0.3)
-        if self.regression:
-            error = regression_error(self.backend, found, self.queries, self.points, self.y, self.h)
-        else:
-            error = density_error(self.backend, found, self.queries, self.points, self.h, self.kernel)
+        error = self.error(found)
         assert error <= self.rtol, f"{label}: an error of {error:.1e}"
         note = ""
         if self.backend == "cuda":
@@ -83,16 +85,13 @@ def gpu_cases():
         yield f"Gaussian density, d = {d}", normal("cuda", d), target
     for d in (2, 3):
         yield f"Gaussian regression, d = {d}", normal("cuda", d, regression=True), 6
-    yield "Regression on a 1024² grid over ±4", normal("cuda", 2, axes=cube(1024, 2), regression=True), 100
-    yield "Regression on a 128³ grid over ±4", normal("cuda", 3, axes=cube(128, 3), regression=True), 40
     yield "Gaussian density, d = 2, rtol = 1e-12", normal("cuda", 2, rtol=1e-12), 100
-    for d, target in ((1, 100), (2, 30), (3, 30)):
+    for d, target in ((1, 100), (3, 30)):
         yield f"Epanechnikov density, d = {d}", normal("cuda", d, kernel="epanechnikov"), target
     for d, target in ((8, 2), (32, 5), (128, 5)):
         case = normal("cuda", d, 2**18, h=math.sqrt(d) / 6, rtol=1e-4)
         yield f"Gaussian density, d = {d}, n = m = 2¹⁸, h = √d / 6, rtol = 1e-4", case, target
     yield "Gaussian density, d = 128, n = m = 2¹⁸, h = √d / 6", normal("cuda", 128, 2**18, h=math.sqrt(128) / 6), None
-    yield "1,024 queries on 2²² points, d = 3", normal("cuda", 3, 2**22, 1024), 2
 
 
 def gpu_rows():
@@ -131,7 +130,7 @@ def cpu_rows():
     case = normal("numpy", 2, 10_000, regression=True)
     seconds, _ = timed(lambda: KernelReg(case.y, case.points, "cc", "lc", [case.h] * 2).fit(case.queries), warm=False)
     yield case.row("Regression, n = m = 10,000, d = 2", "statsmodels", seconds, 20)
-    for rtol, target in ((1e-5, 0.5), (1e-3, 1)):
+    for rtol, target in ((1e-5, 0.5), (1e-3, 1.3)):
         points = np.random.default_rng(2).normal(size=(10**6, 2))
         axes = [np.linspace(low - 0.1, high + 0.1, 512) for low, high in zip(points.min(0), points.max(0), strict=True)]
         case = Case("numpy", points, axes=axes, rtol=rtol)

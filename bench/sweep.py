@@ -6,10 +6,13 @@ The table lists the worst gaps. ``SWEEP_SECONDS`` limits the run, which then cov
 ``SWEEP_ONLY`` is a regular expression that their labels must match.
 """
 
+import contextlib
 import functools
+import io
 import itertools
 import os
 import re
+import tempfile
 import time
 import warnings
 from dataclasses import dataclass
@@ -21,6 +24,7 @@ from sklearn import neighbors
 import gpukde
 from bench.table import Row, timed
 from gpukde.backends import get_backend
+from gpukde.cli import main
 from gpukde.kernels import KERNELS, equivalent_width
 from gpukde.metrics import NAMED_EXPONENTS
 
@@ -96,7 +100,7 @@ class Case:
 
 
 def density_peer(c):
-    if (c.kernel, c.metric) == ("gaussian", "euclidean"):
+    if gaussian(c):
         return "SciPy", c.scaled(lambda: stats.gaussian_kde(c.X.T, c.h, c.w), lambda model, Q: model(Q.T))
     kernel = {"triangular": "linear", "rectangular": "tophat", "biweight": "cosine"}.get(c.kernel, c.kernel)
     model = neighbors.KernelDensity(bandwidth=c.h, kernel=kernel, metric=c.metric, rtol=1e-5)
@@ -157,6 +161,52 @@ def on_a_grid(c):
     return c.d <= 3
 
 
+def gaussian(c):
+    return (c.kernel, c.metric) == ("gaussian", "euclidean")
+
+
+def with_factor(c):
+    X = np.column_stack([c.X, c.labels])
+    settings = c.settings | {"bandwidth": [c.h] * c.d + [0.2], "scales": ["linear"] * c.d + ["nominal"]}
+    return gpukde.KernelRegression(**settings).fit(X, c.y, c.w).predict(X[: c.m])
+
+
+def with_groups(c):
+    return gpukde.KernelRegression(**c.settings).fit(c.X, c.y, c.w, np.arange(c.n) // 8).loo_predict()
+
+
+def conditional(c):
+    return gpukde.ConditionalDensity(c.h, backend=c.backend).fit(c.X, c.y, c.w)
+
+
+def on_the_sphere(c):
+    degrees, settings = c.X.clip(-80, 80), c.settings | {"bandwidth": 111 * c.h, "metric": gpukde.Sphere()}
+    return gpukde.KernelDensity(**settings).fit(degrees, sample_weight=c.w).pdf(degrees[: c.m])
+
+
+@functools.lru_cache(maxsize=1)
+def saved(shape, n, d):
+    folder = tempfile.TemporaryDirectory()
+    header = ",".join(f"x{k}" for k in range(d))
+    np.savetxt(f"{folder.name}/X.csv", table(shape, n, d)[0], "%.6f", ",", header=header, comments="")
+    return folder
+
+
+def from_a_file(c):
+    folder, columns = saved(c.shape, c.n, c.d).name, [f"-xx{k}" for k in range(c.d)]
+    with contextlib.redirect_stderr(io.StringIO()) as summary:
+        options = "--backend", c.backend, "--out", f"{folder}/out.csv"
+        assert main(["density", f"{folder}/X.csv", *columns, *options]) == 0, summary.getvalue()
+
+
+def command_parts(c):
+    path, model = f"{saved(c.shape, c.n, c.d).name}/X.csv", gpukde.KernelDensity(backend=c.backend)
+    seconds, _ = timed(
+        lambda: model.fit(np.loadtxt(path, delimiter=",", skiprows=1)).pdf_grid(), c.backend, 0.01, False
+    )
+    return "NumPy's read, the estimator and 0.3 s", seconds + 0.3
+
+
 # name: (where it applies, our call, the peer)
 METHODS = {
     "pdf": (anywhere, lambda c: c.density().pdf(c.Q), density_peer),
@@ -170,7 +220,7 @@ METHODS = {
         lambda c: ("two seconds", 2.0 if c.n > 100 else 0.1),
     ),
     "cdf": (
-        lambda c: c.d == 1 or (c.kernel, c.metric) == ("gaussian", "euclidean"),
+        lambda c: c.d == 1 or gaussian(c),
         lambda c: c.density().cdf(c.Q),
         bare(20),
     ),
@@ -214,6 +264,17 @@ METHODS = {
         lambda c: c.neighbours(gpukde.KNeighborsClassifier, c.labels).predict(c.Q),
         neighbours_peer,
     ),
+    "density gradient": (anywhere, lambda c: c.density().gradient(c.Q), lambda c: bare(3 + c.d // 10)(c)),
+    "loo_score_samples": (all_rows, lambda c: c.density().loo_score_samples(), bare(3)),
+    "asinh scale": (anywhere, lambda c: c.density(scales="asinh").pdf(c.Q), bare(4)),
+    "factor": (anywhere, with_factor, bare(6)),
+    "groups": (all_rows, with_groups, bare(6)),
+    "conditional pdf": (gaussian, lambda c: conditional(c).pdf(c.Q[:10_000], c.y[: min(c.m, 10_000)]), bare(30)),
+    "conditional ppf": (gaussian, lambda c: conditional(c).ppf(c.Q[:10_000], [0.5]), bare(100)),
+    "adaptive": (all_rows, lambda c: c.density(adaptive=0.5).pdf(c.Q), bare(20)),
+    "sphere": (lambda c: c.d == 2 and c.metric == "euclidean", on_the_sphere, bare(20)),
+    "region": (lambda c: c.d == 2, lambda c: c.density().region().__geo_interface__, lambda c: ("five seconds", 5.0)),
+    "command line": (lambda c: c.d <= 3 and gaussian(c), from_a_file, command_parts),
     "ECDF": (
         on_a_line,
         lambda c: c.simple(gpukde.ECDF).cdf(c.Q),
@@ -247,6 +308,8 @@ def cases(backend):
 def measure(name, case):
     _, ours, peer = METHODS[name]
     case.load()
+    if ours is from_a_file:
+        saved(case.shape, case.n, case.d)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         seconds, _ = timed(lambda: ours(case), case.backend, budget=0.01, warm=case.backend == "cuda" or case.n <= 100)

@@ -170,7 +170,7 @@ class _Work:
         return replace(work, crowding=float(plan.rows.sketch.crowding(box).mean()))
 
     def walk(self, n: float, m: float) -> float:
-        return n * m * self.costs.pair * (14 + 4 * self.d) * self.walk_slowdown
+        return n * m * self.costs.pair * self.costs.double * (14 + 4 * self.d) * self.walk_slowdown
 
     def sums(self, n: float, m: float, columns: int) -> float:
         costs = self.costs
