@@ -138,6 +138,16 @@ def test_dates_that_repeat_daily_give_a_density_per_hour_of_the_day(run):
     assert_allclose(done.numbers("density")[0], np.exp(oracle.log_density([0], [-0.5, 0.5, -2], 2)), 1e-5)
 
 
+def test_a_daily_grid_runs_between_times_of_day(run):
+    save("calls.csv", t=["2024-01-01 06:30", "2024-03-09 07:00", "2025-07-04 09:00"])
+    line = "density calls.csv -x t --periods 1d --bandwidth 1h --grid"
+    done = run(f"{line} 06:00..08:00:3")
+    assert done.table["t"] == ["06:00:00", "07:00:00", "08:00:00"]
+    assert_allclose(done.numbers("density"), np.exp(oracle.log_density([6, 7, 8], [6.5, 7, 9], 1)), 1e-5)
+    for ends in ("2024-01-01T06:00..2024-01-01T08:00", "06:00..07:60"):
+        assert "is not a time of day like 06:30" in run(f"{line} {ends}:3").err
+
+
 def test_every_format_holds_the_same_result(run, wells):
     line = "classify wells.csv -x east -x north -y soil --bandwidth 0.5 --grid 3,4"
     printed = run(line)

@@ -312,3 +312,12 @@ def test_y_names_the_response_unless_a_column_has_that_name(rng):
     assert gpukde.ConditionalDensity(1.0, scales={"y": "log"}).fit(X, price).pdf(X[:1], -1.0) == 0
     with pytest.raises(ValueError, match="both a column of X and the response"):
         gpukde.ConditionalDensity(1.0, scales={"y": "log"}).fit(X.assign(y=X.x), price.to_numpy())
+
+
+def test_dates_on_a_daily_axis_give_their_time_of_day():
+    hours = np.array([6, 7, 8], "m8[h]")
+    model = KernelDensity(1, periods=1).fit(np.datetime64("2023-05-05") + hours)
+    grid = model.pdf_grid([np.datetime64("2024-01-01") + hours])
+
+    assert list(grid.axes[0]) == list(hours)
+    assert_allclose(grid.values, model.pdf(hours), rtol=1e-4)

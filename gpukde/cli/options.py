@@ -1,9 +1,11 @@
 """The options' texts as an estimator's parameters, and the chosen bandwidth as a text to pass back."""
 
+import datetime
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -101,6 +103,12 @@ def _scale(column: Column) -> Scale:
     time = None if column.kind == "number" or column.is_factor else column.kind
     levels = None if column.classes is None else np.arange(len(column.classes))
     return Scale(column.scale, time, f"column {column.name!r}", levels, tick=1.0)
+
+
+def along_axes(x: Sequence[Column], periods: Sequence[Any]) -> list[Column]:
+    """Return the columns as a grid has them: dates that repeat each day are times of day."""
+    daily = [k for k, period in enumerate(periods) if period == datetime.timedelta(days=1)]
+    return [replace(column, kind="clock") if k in daily else column for k, column in enumerate(x)]
 
 
 def grid_axes(text: str, x: Sequence[Column]) -> list[Axis]:

@@ -31,7 +31,8 @@ def run(job: Job) -> None:
     check_columns(job, placed, x, y, by)
     parameters = options.parameters(job.settings, x, last)
     extras = {name: parameters.pop(name) for name in (*options.EXTRAS, *["quantile"] * len(last)) if name in parameters}
-    axes = None if job.grid is None else options.grid_axes(job.grid, placed)
+    along = options.along_axes(placed, parameters.get("periods", []))
+    axes = None if job.grid is None else options.grid_axes(job.grid, along)
     at, others = read_like(job.at, [*placed, *data.of("by")], data.forms, job.file) if job.at else (None, [])
     masses = options.masses(job.region) if job.region else []
     read = time.perf_counter()
@@ -66,7 +67,7 @@ def run(job: Job) -> None:
         if job.plot:
             from gpukde.cli.picture import save_picture
 
-            shown = axes and [_drawn_axis(axis, c) for axis, c in zip(axes, placed, strict=True)] + [None] * (
+            shown = axes and [_drawn_axis(axis, c) for axis, c in zip(axes, along, strict=True)] + [None] * (
                 len(x + last) - len(placed)
             )
             marked = extras | ({"masses": masses} if masses else {}) | {"is_map": bool(job.crs)}

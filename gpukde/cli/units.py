@@ -57,8 +57,8 @@ def position(text: str, kind: Kind) -> float:
         return number(text)
     text = text.strip()
     if kind == "clock":
-        if not re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):
-            raise ValueError(f"{text!r} is not a time like 06:30")
+        if not re.fullmatch(r"\d\d?(:[0-5]\d){1,2}", text):
+            raise ValueError(f"{text!r} is not a time of day like 06:30")
         return sum(int(part) * 60 ** (2 - k) * 1e6 for k, part in enumerate(text.split(":")))
     try:
         moment = datetime.datetime.fromisoformat(text)

@@ -20,6 +20,7 @@ from gpukde.limits import require_memory
 from gpukde.names import by_label
 from gpukde.rows import Sample
 from gpukde.sums import Array, Nodes, Plan
+from gpukde.times import DAY
 
 MOST_NODES = 2**29
 MOST_AXES = 30
@@ -122,15 +123,18 @@ def in_grid_shape(model: Model, placed: Sequence[np.ndarray], values: Array) -> 
 
 
 def _listed(scales: Scales, k: int, given: Any, is_density: bool) -> tuple[np.ndarray, np.ndarray]:
-    scale, d = scales.columns[k], len(scales.columns)
+    scale, d, dated = scales.columns[k], len(scales.columns), False
     if scale.is_factor or scale.time:
         columns, flat = given_columns(given, "grid") or ([], False)
-        given = scale.read(columns[0], "grid") if flat else None
+        given, dated = (scale.read(columns[0], "grid"), columns[0].time == "date") if flat else (None, False)
     if scale.is_factor:
         if given is None or not len(given) or np.isnan(given).any():
             raise ValueError(f"grid must list some levels for {scale.label}, or give None for all of them.")
         return (numbers := scale.level_numbers(np, given, "grid")), scale.shown(numbers)
     axis = check_axis(given, k, d)
+    if scale.daily and dated:
+        # The axis shows times of day, which count from the first date's midnight.
+        axis = axis - axis[0] // DAY * DAY
     if scales.sphere and k == 1:
         check_latitudes(axis[0], axis[-1], scale.label, "grid")
     if not is_density:
