@@ -19,6 +19,7 @@ from gpukde.fitting.training import Training
 from gpukde.geometry.refusals import refuse
 from gpukde.grid import Grid
 from gpukde.inputs import check_same_rows, on_host, read_table, total_log_density
+from gpukde.names import with_response
 from gpukde.selection import Problem, Selection
 from gpukde.selection.conditional import select_conditional
 from gpukde.selection.criteria import in_users_terms
@@ -55,6 +56,7 @@ class ConditionalDensity(Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Take the rows of X, (n, d) or (n,), with one response, (n,), of numbers or times."""
         training = Training(self, X, sample_weight, groups=groups, last=require_responses(y, type(self).__name__))
+        training.bandwidth = with_response(self.bandwidth, training.names or [], "bandwidth")
         if training.may_stream():
             training.take_chunks()
         else:
@@ -81,7 +83,7 @@ class ConditionalDensity(Estimator):
         """Return the density on a grid whose last axis is y's: a number of nodes along each axis, or a list of axes."""
         model, window = self._model, self._window
         margins = 4 * window.bandwidth * (np.arange(len(window.bandwidth)) == len(window.bandwidth) - 1)
-        axes = grid_axes(model, grid, 2, margins)
+        axes = grid_axes(model, with_response(grid, model.columns.names or [], "grid"), 2, margins)
         job = Job(lambda model, nodes, _: model.xp.exp(_in_users_units(model, nodes, window)), numbers=2)
         return evaluate.as_grid(model, axes.shown, evaluate.on_axes(model, job, axes.placed))
 
@@ -122,7 +124,9 @@ class ConditionalDensity(Estimator):
 
     def cv_scores(self, bandwidths: Any) -> np.ndarray:
         """Return the mean leave-one-out log density at each bandwidth, which is best greatest."""
-        plan = self._model.plan
+        plan, names = self._model.plan, self._model.columns.names or []
+        if isinstance(bandwidths, list | tuple):
+            bandwidths = [with_response(bandwidth, names, "bandwidth") for bandwidth in bandwidths]
         return in_users_terms(plan, likelihoods(plan, self._windows(bandwidths), self._model.rtol), "mlcv", -1)
 
     def _given(self, X: Any) -> Queries:

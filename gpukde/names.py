@@ -39,6 +39,15 @@ def as_lists(setting: Any) -> Any:
     return setting.tolist() if hasattr(setting, "tolist") else setting
 
 
+def with_response(setting: Any, labels: Sequence[str], name: str) -> Any:
+    """Return the setting with an entry for "y" under the last label, unless a column has that name."""
+    if "y" in labels or not isinstance(entries := _labelled(setting), Mapping):
+        return setting
+    if "y" in entries and labels[-1] in entries:
+        raise ValueError(f"{name} has entries for both 'y' and {labels[-1]!r}, which are one column. Keep one.")
+    return {labels[-1] if key == "y" else key: value for key, value in entries.items()}
+
+
 def by_label(setting: Any, labels: Sequence[Any] | None, name: str) -> Any:
     """Return a dict, or a labelled pandas series or square frame, as lists in the order of ``labels``.
 
@@ -46,9 +55,7 @@ def by_label(setting: Any, labels: Sequence[Any] | None, name: str) -> Any:
     """
     if labels is None:
         return setting
-    if any(type(axis).__name__ != "RangeIndex" for axis in getattr(setting, "axes", ())):
-        setting = setting.to_dict() if setting.ndim == 1 else setting.to_dict("index")
-    if not isinstance(setting, Mapping):
+    if not isinstance(setting := _labelled(setting), Mapping):
         return setting
     if unknown := [key for key in setting if key not in labels]:
         raise ValueError(
@@ -56,3 +63,9 @@ def by_label(setting: Any, labels: Sequence[Any] | None, name: str) -> Any:
             "Use those labels, or give a plain list in that order."
         )
     return [by_label(setting.get(label), labels, name) for label in labels]
+
+
+def _labelled(setting: Any) -> Any:
+    if any(type(axis).__name__ != "RangeIndex" for axis in getattr(setting, "axes", ())):
+        return setting.to_dict() if setting.ndim == 1 else setting.to_dict("index")
+    return setting

@@ -129,3 +129,15 @@ def test_two_smooth_branches_are_not_taken_for_heaps(rng):
 def test_a_mistake_is_named(bandwidth, y, message):
     with pytest.raises(ValueError, match=message):
         ConditionalDensity(bandwidth).fit([1, 2, 3], y)
+
+
+@pytest.mark.parametrize("key", ["y", "price"])
+def test_the_response_goes_by_y_or_by_its_own_name(rng, key):
+    X, price = pd.DataFrame({"a": rng.random(9)}), pd.Series(rng.random(9), name="price")
+    model = ConditionalDensity({key: 0.2, "a": 0.3}).fit(X, price)
+
+    assert list(model.bandwidth_) == [0.3, 0.2]
+    assert model.pdf_grid({key: 5, "a": 3}).values.shape == (3, 5)
+    assert model.cv_scores([{key: 0.2, "a": 0.3}]) == model.cv_scores([[0.3, 0.2]])
+    with pytest.raises(ValueError, match="both 'y' and 'price'"):
+        model.pdf_grid({"y": 5, "price": 3})

@@ -16,7 +16,7 @@ from gpukde.geometry.domain import listed_settings
 from gpukde.geometry.scale import KINDS, Scale
 from gpukde.geometry.scales import Scales
 from gpukde.inputs import check_same_rows, read_numbers, read_table
-from gpukde.names import as_lists, by_label, describe_column
+from gpukde.names import as_lists, by_label, describe_column, with_response
 from gpukde.times import DAY, WORDS, microseconds, time_of
 
 AMOUNT_OR_DATE = re.compile(r"\W*\d+[.,]\d+([eE][-+]?\d+)?\W*$|\d{4}-\d\d-\d\d")
@@ -143,9 +143,7 @@ def read_with_last(
         raise ValueError(
             f"scales names {own!r}, which is both a column of X and the response. Rename one, or give a list."
         )
-    if isinstance(setting, Mapping) and "y" not in every:
-        setting = {every[-1] if key == "y" else key: value for key, value in setting.items()}
-    asked = as_lists(by_label(setting, every, "scales"))
+    asked = as_lists(by_label(with_response(setting, every, "scales"), every, "scales"))
     asked = _asked([*asked, None] if isinstance(asked, list | tuple) and len(asked) == d else asked, d + 1, every)
     drafts, tables = [], []
     for table, name, scales, labels in ((X, "X", asked[:-1], names), (y, "y", asked[-1:], every[-1:])):
