@@ -2,7 +2,18 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Stands for a column that a bandwidth leaves out. It is no number, so the bandwidth's check shows it."""
+
+    label: Any
+
+    def __repr__(self) -> str:
+        return f"nothing for column {self.label!r}"
 
 
 def describe_column(k: int, names: Sequence[str] | None) -> str:
@@ -51,7 +62,8 @@ def with_response(setting: Any, labels: Sequence[str], name: str) -> Any:
 def by_label(setting: Any, labels: Sequence[Any] | None, name: str) -> Any:
     """Return a dict, or a labelled pandas series or square frame, as lists in the order of ``labels``.
 
-    A label that is left out gets None. Any other setting goes by position, and is returned as it is.
+    A label that is left out gets None, or `LeftOut` in a bandwidth, which has no default. Any other setting goes by
+    position, and is returned as it is.
     """
     if labels is None:
         return setting
@@ -62,7 +74,9 @@ def by_label(setting: Any, labels: Sequence[Any] | None, name: str) -> Any:
             f"{name} has an entry for {unknown[0]!r}, which is not one of {list(labels)}. "
             "Use those labels, or give a plain list in that order."
         )
-    return [by_label(setting.get(label), labels, name) for label in labels]
+    return [
+        by_label(setting.get(label, LeftOut(label) if name == "bandwidth" else None), labels, name) for label in labels
+    ]
 
 
 def _labelled(setting: Any) -> Any:

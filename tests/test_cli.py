@@ -250,6 +250,7 @@ def test_a_failed_write_leaves_the_old_files_alone(run, wells, monkeypatch):
         ("density wells.csv -x east -x East", "named twice"),
         ("density wells.csv -x east..w", "--at FILE"),
         ("density wells.csv -x east --bandwidth 0,5", "decimals with a point"),
+        ("density wells.csv -x east -x north --periods 24", "not 1. Write none for a column without one"),
         ("density wells.csv -x east --bandwidth 3d", "plain numbers, not dates"),
         ("density wells.csv -x east --bandwidth -1", "must be positive"),
         ("density wells.csv -x east --bandwidth best", "plugin"),

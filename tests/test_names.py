@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpukde import KernelClassifier, KernelDensity, KNeighborsClassifier, kernel_sum
+from gpukde import KernelClassifier, KernelDensity, KNeighborsClassifier, Sphere, kernel_sum
 from tests import oracle
 
 BACKWARDS = ["hour", "wait"]
@@ -60,3 +60,13 @@ def test_labels_that_do_not_match_are_refused(frame):
         KernelDensity(periods={"hours": 24}).fit(frame)
     with pytest.raises(ValueError, match="queries must have the columns of points"):
         kernel_sum(frame[BACKWARDS], frame, bandwidth=1)
+
+
+@pytest.mark.parametrize("scales", [None, "log", {"hour": "nominal"}])
+def test_a_column_that_a_bandwidth_leaves_out_is_named(frame, scales):
+    with pytest.raises(ValueError, match="nothing for column 'hour'"):
+        KernelDensity({"wait": 0.3}, scales=scales).fit(frame)
+
+
+def test_on_a_sphere_either_column_may_name_the_bandwidth(frame):
+    assert_array_equal(KernelDensity({"hour": 50}, metric=Sphere()).fit(frame).bandwidth_, [50, 50])

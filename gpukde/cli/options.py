@@ -144,8 +144,12 @@ def _each(text: str, x: Sequence[Column], parse: Callable[[str, Column], Item], 
     if len(parts) == 1 and broadcast:
         parts *= len(x)
     if len(parts) != len(x):
-        form = "Write each as LOW..HIGH" if parse is _bound else "Write decimals with a point"
-        raise ValueError(f"give one entry for each of the {len(x)} x column(s), not {len(parts)}. {form}")
+        # A comma in the wrong place makes too many entries, never too few.
+        if len(parts) > len(x):
+            hint = "Write each as LOW..HIGH" if parse is _bound else "Write decimals with a point"
+        else:
+            hint = "" if broadcast else "Write none for a column without one"
+        raise ValueError(f"give one entry for each of the {len(x)} x column(s), not {len(parts)}. {hint}".strip())
     parsed = []
     for part, column in zip(parts, x, strict=True):
         try:

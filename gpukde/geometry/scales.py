@@ -16,7 +16,7 @@ from gpukde.geometry.domain import Domain, listed_settings, read_domain
 from gpukde.geometry.refusals import refuse
 from gpukde.geometry.scale import Scale
 from gpukde.geometry.sphere import DEGREE, check_latitudes, east_and_north, in_degrees, placed
-from gpukde.names import as_lists
+from gpukde.names import LeftOut, as_lists
 from gpukde.times import DAY, time_of
 
 
@@ -126,7 +126,7 @@ class Scales:
         entries = [given] * d if time_of(given) or isinstance(given, Real) else as_lists(given)
         if self.sphere and isinstance(entries, list | tuple) and len(entries) in (d - 1, d) and len(entries):
             refuse("sphere", np.ndim(entries[0]) > 0 and "matrix")
-            pair = [entry for entry in entries[: len(entries) - d + 2] if entry is not None] or [None]
+            pair = [e for e in entries[: len(entries) - d + 2] if not isinstance(e, LeftOut | None)] or entries[:1]
             if pair[0] != pair[-1]:
                 raise ValueError(f"On a sphere, longitude and latitude share one bandwidth, got {pair}.")
             entries = [pair[0], pair[0], *entries[len(entries) - d + 2 :]]
