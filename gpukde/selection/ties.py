@@ -19,6 +19,10 @@ ROUNDING = 4 * np.finfo(float).eps
 PROBE = 4096
 # Fewer tight heaps than this are modes, however evenly they lie.
 LEAST_HEAPS = 7
+# In quartile ranges times n^(-1/5): about five bandwidths. Heaps that crowd within it blend, as rounding does.
+REACH = 4
+# Among so few values, unless they outnumber √n, a common one is a level like the rest.
+FEW_LEVELS = 50
 CLUMPED, SPLIT_SHARE = 0.55, 1.25
 
 
@@ -26,7 +30,7 @@ class Ties(NamedTuple):
     """A column has ``levels`` distinct values, usually ``spacing`` apart.
 
     ``step`` is the usual gap between repeated values if those hold half the rows, and else zero. ``masses`` are the
-    ranges (low, high) of values that are far commoner than the many others, as zero often is.
+    ranges (low, high) of values that are far commoner than those about them, as zero and round numbers often are.
     """
 
     levels: int
@@ -53,15 +57,30 @@ def read_ties(sample: Sample, x: Array) -> Ties:
     counts, step = edges[1:] - edges[:-1], _heap_step(probe(x))
     repeated = xp.flatnonzero(counts > 2)
     lows, highs, rows = (to_host(array) for array in (x[edges[repeated]], x[edges[repeated + 1] - 1], counts[repeated]))
-    fourth = np.sort(np.r_[2, 2, 2, 2, rows])[-4]
-    massed = (rows > max(math.sqrt(n), 3 * fourth)) & (len(counts) > max(LEAST_HEAPS, math.sqrt(n)))
-    masses, rest = list(zip(lows[massed].tolist(), highs[massed].tolist(), strict=True)), n - rows[massed].sum()
-    values, rows = lows[~massed], rows[~massed]
-    spacing = float(np.median(probe(gaps[cuts])))
-    if not step and rows.sum() >= rest / 2:
-        weights = np.minimum(rows[1:], rows[:-1])
+    spacing, reach = float(np.median(probe(gaps[cuts]))), REACH * float(x[3 * n // 4] - x[n // 4]) * n**-0.2
+    common = np.flatnonzero((rows > math.sqrt(n)) & (len(counts) > np.clip(math.sqrt(n), LEAST_HEAPS, FEW_LEVELS)))
+    # The values of a rounded column are each other's neighbours, however far apart they lie.
+    massed = _standing_out(lows, rows, common, reach, LEAST_HEAPS)
+    values, held = np.delete(lows, massed), np.delete(rows, massed)
+    if not step and held.sum() >= (n - rows[massed].sum()) / 2:
+        weights = np.minimum(held[1:], held[:-1])
         step = np.quantile(np.diff(values), 0.5, weights=weights, method="inverted_cdf") if len(weights) else spacing
-    return Ties(len(counts), spacing, float(step), masses)
+    massed = massed if step else _standing_out(lows, rows, common, reach, 1)
+    return Ties(len(counts), spacing, float(step), [(float(lows[k]), float(highs[k])) for k in massed])
+
+
+def _standing_out(values: np.ndarray, rows: np.ndarray, places: np.ndarray, reach: float, least: int) -> list[int]:
+    """Return the places that hold far more rows than all but three of their neighbours.
+
+    Those are the values within reach, and the ``least`` nearest. Heaps farther off do not hide a heap from a window.
+    """
+
+    def fourth(k: int) -> int:
+        low, high = np.searchsorted(values, [values[k] - reach, values[k] + reach])
+        first = max(min(k - least // 2, len(rows) - least), 0)
+        return np.partition(np.r_[2, 2, 2, 2, rows[min(low, first) : max(high, first + least)]], -4)[-4]
+
+    return [k for k in places.tolist() if rows[k] > 3 * fourth(k)]
 
 
 def _heap_step(x: np.ndarray) -> float:
