@@ -12,11 +12,13 @@ from gpukde.fitting.axes import scales_of
 from gpukde.fitting.job import Job
 from gpukde.fitting.model import Model
 from gpukde.geometry.sphere import DEGREE, in_degrees, placed
+from gpukde.rows import Sample
 from gpukde.statistics.outlines import Tiling
 from gpukde.sums import Queries
 
 # Nodes to a bandwidth, in one column and in two.
 FINENESS = {1: 16, 2: 4}
+CELLS_A_BANDWIDTH = 8
 # A region that is so many nodes large takes a coarser grid.
 MOST_INNER_NODES = 2**22
 # The outline of a large region on the sphere has a point at least this often, in degrees.
@@ -74,7 +76,7 @@ class Region:
 
     def _tiling(self) -> Tiling:
         plan, window, d = self._model.plan, self._window, self._model.columns.size
-        rows, xp, domain = plan.sample, plan.xp, plan.geometry.domain
+        rows, xp, domain = self._rows, plan.xp, plan.geometry.domain
         steps = (1 / np.linalg.norm(whitening(window.bandwidth), axis=1))[-d:] / (
             FINENESS[d] * (1 if window.is_normal else 3)
         )
@@ -87,14 +89,23 @@ class Region:
             ends = np.array([180.0, 90.0])
             return Tiling.of(np.minimum(steps / (window.sphere * DEGREE), LONGEST_STEP), -ends, ends, ends)
         low, high = (domain.low, domain.high) if domain else (np.full(d, -np.inf), np.full(d, np.inf))
-        return Tiling.of(steps, low, high, np.median(rows.sketch.probe, axis=0))
+        return Tiling.of(steps, low, high, np.median(plan.rows.sketch.probe, axis=0))
+
+    @functools.cached_property
+    def _rows(self) -> Sample:
+        """One row of each small cell. Islands are sought about them."""
+        xp, rows = self._model.xp, self._model.plan.sample
+        units = rows.coordinates @ xp.asarray(whitening(self._window.bandwidth) * CELLS_A_BANDWIDTH)
+        cells = xp.floor(units if rows.widths is None else units / rows.widths[:, None])
+        places = cells @ xp.asarray(np.sqrt(np.arange(cells.shape[1]) + np.pi))
+        return rows.take(xp.unique(places if rows.widths is None else places + rows.widths, return_index=True)[1])
 
     @functools.cached_property
     def _at_rows(self) -> Any:
-        return self._logs.run(self._model, self._model.plan.own_queries(leave_out=False)) - self._log_level
+        return self._logs.run(self._model, Queries(self._rows.coordinates)) - self._log_level
 
     def _seeds(self) -> np.ndarray:
-        xp, rows = self._model.xp, self._model.plan.sample
+        xp, rows = self._model.xp, self._rows
         seeds = xp.concatenate([self._draws.coordinates, rows.coordinates[self._at_rows > -0.5]])
         return self._model.backend.to_host(in_degrees(xp, seeds) if self._window.sphere else seeds)
 

@@ -60,7 +60,25 @@ struct Summer {
         for (int b = 0; b < B; ++b) narrowing[b] = INNER == GAUSSIAN || INNER == 2 ? a.narrowing[b] * a.narrowing[b] : a.narrowing[b];
     }
 
+    // Bit 2 r + e says whether a step holds that pair. One loop decides those near the edge: copies would take long to compile.
+    INLINE unsigned within_step(i64 j, const Real (&folded)[ROWS][2]) const {
+        unsigned within = 0, doubtful = 0;
+#pragma unroll
+        for (int pair = 0; pair < 2 * ROWS; ++pair) {
+            const Real measured = measure<NORM, INNER>(folded[pair / 2][pair % 2], (Real)a.window.p);
+            if (measured < 1 - band[pair / 2]) within |= 1 << pair;
+            else if (measured <= 1 + band[pair / 2]) doubtful |= 1 << pair;
+        }
+#pragma unroll 1
+        for (; doubtful; doubtful &= doubtful - 1) {
+            const int pair = __ffs(doubtful) - 1;
+            within |= is_inside<NORM>(a.points, j + pair % 2, a.queries.x + query(pair / 2) * a.points.dims, a.window) << pair;
+        }
+        return within;
+    }
+
     INLINE void add(i64 j, const Real (&folded)[ROWS][2]) {
+        const unsigned within = STEP ? within_step(j, folded) : 0;
         Two<Real> columns[C];
 #pragma unroll
         for (int c = 0; c < C; ++c) columns[c] = load_two((const Real*)a.columns + c * a.padded_points + j);
@@ -68,9 +86,7 @@ struct Summer {
         for (int r = 0; r < ROWS; ++r)
 #pragma unroll
             for (int e = 0; e < 2; ++e) {
-                Real measured = measure<NORM, INNER>(folded[r][e], (Real)a.window.p);
-                if (STEP && fabs(measured - 1) <= band[r])
-                    measured = is_inside<NORM>(a.points, j + e, a.queries.x + query(r) * a.points.dims, a.window) ? 0 : 2;
+                Real measured = !STEP ? measure<NORM, INNER>(folded[r][e], (Real)a.window.p) : within >> (2 * r + e) & 1 ? 0 : 2;
                 if (EXCLUDES && j + e == excluded[r]) measured = (Real)infinity();
                 if (COMPACT && !STEP && measured < 1 + band[r]) inside[r] += columns[0].of[e];
                 const Real cost = KEYED ? a.keys.template cost<Real>(min(j + e, a.points.count - 1), query(r)) : 0;

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
 
 import gpukde
 from gpukde import KernelDensity, KernelRegression, KNeighborsRegressor, limits, plot
@@ -69,10 +70,11 @@ def test_sums_that_stop_short_are_done_again(backend, short_walks, rng, d, h):
     X = np.vstack([rng.normal(size=(500, d)), rng.normal(0, 0.01, (600, d))])
     Q = np.vstack([rng.normal(size=(600, d)), X[-9:], X[:9] + 30])
 
-    found = KernelDensity(h, backend=backend).fit(X).score_samples(Q)
+    model = KernelDensity(h, backend=backend).fit(X).model_
+    found = model.plan.sums(model.queries(Q), model.window(h), 1e-5).log_total(model.xp)
 
     assert {(2,), ()} <= set(short_walks)
-    assert_allclose(found, oracle.log_density(Q, X, h), atol=1e-5, rtol=1e-9)
+    assert_allclose(model.backend.to_host(found), logsumexp(oracle.log_weights(Q, X, h), axis=1), atol=1e-5, rtol=1e-9)
 
 
 @on_cuda

@@ -90,3 +90,15 @@ def test_a_log_density_errs_by_its_own_size_even_where_the_probe_missed(backend,
     expected = oracle.log_density(queries, X, h)
     assert (abs(found - expected) <= 1e-5 * np.maximum(abs(expected), 1)).all()
     assert asked[1][0] == 520 and asked[1][1] > 1.5e-5 and asked[2][0] < 50 and asked[2][1] == 1e-5
+
+
+def test_a_factor_beside_a_compact_kernel_on_a_line_goes_level_by_level(backend, take_path, paths, rng):
+    X, y = np.column_stack([rng.normal(size=400).round(1), rng.integers(0, 3, 400)]), rng.normal(size=400)
+    weights = np.maximum(1 - ((X[:, :1] - X[:, 0]) / 0.95) ** 2, 0) * np.where(X[:, 1:] == X[:, 1], 1, 0.2)
+    np.fill_diagonal(weights, 0)
+    take_path("linear")
+
+    model = KernelRegression([0.95, 0.2], kernel="epanechnikov", scales=["linear", "nominal"], backend=backend)
+
+    assert_allclose(model.fit(X, y).loo_predict(), weights @ y / weights.sum(axis=1), atol=1e-5)
+    assert {"levels", "intervals"} <= set(paths())

@@ -16,7 +16,7 @@ from gpukde.bandwidth import Window, column_widths, log_determinant, scale_bandw
 from gpukde.kernels import GAUSSIAN
 from gpukde.selection.problem import Problem
 from gpukde.selection.space import Space, capped
-from gpukde.sums.own_rows import pair_total
+from gpukde.sums.own_rows import pair_totals
 
 NARROWEST = 1e-4
 MOST_ITERATED_COLUMNS = 3
@@ -36,15 +36,17 @@ class Curvature:
         self.rtol = min(problem.search_rtol(SHALLOW), 1e-10 if self.d == 1 else 1.0)
         self.spacing = 0.05 if self.d == 1 else 1 / (self.d + 2)
 
-    def total(self, bandwidth: np.ndarray) -> float:
-        """Return the mean over the pairs of the window, whose height is one."""
-        total = pair_total(self.plan, Window(GAUSSIAN, bandwidth), self.rtol)
-        return total / self.plan.rows.total_weight**2 * self.n / (self.n - 1)
+    def totals(self, *bandwidths: np.ndarray) -> np.ndarray:
+        """Return the mean over the pairs of each window, whose height is one."""
+        totals = pair_totals(self.plan, [Window(GAUSSIAN, h) for h in bandwidths], self.rtol)
+        return totals / self.plan.rows.total_weight**2 * self.n / (self.n - 1)
 
     def log_roughness(self, order: int, pilot: float) -> float:
         """Return ``log((2π)^(d/2) θ_order)``. Each row's pair with itself counts, and offsets the pilot's bias."""
         variances = 1 + self.spacing * (np.arange(order + 1) - order / 2)
-        totals = [self.total(scale_bandwidth(self.unit, pilot * v**0.5)) * v ** (-self.d / 2) for v in variances]
+        totals = self.totals(*(scale_bandwidth(self.unit, pilot * v**0.5) for v in variances)) / variances ** (
+            self.d / 2
+        )
         estimate = (-2 / self.spacing) ** order * np.diff(totals, order)[0]
         # The estimate is a square. Only where the density is level can rounding take it to zero.
         return math.log(max(estimate, 1e-12 * totals[0])) - (self.d + 2 * order) * math.log(pilot)
@@ -129,7 +131,7 @@ def _best_shape(form: str, curvature: Curvature, pilot: float) -> np.ndarray:
     def total(*changes: np.ndarray) -> float:
         variance = np.eye(d) * (1 - curvature.spacing / d) + curvature.spacing * sum(changes)
         shape = space.root @ variance @ space.root.T if form == "full" else widths * np.sqrt(variance.diagonal())
-        return curvature.total(scale_bandwidth(shape, pilot)) / math.sqrt(np.linalg.det(variance))
+        return curvature.totals(scale_bandwidth(shape, pilot))[0] / math.sqrt(np.linalg.det(variance))
 
     base, once = total(), [total(direction) for direction in directions]
     bias = np.empty((len(lines), len(lines)))

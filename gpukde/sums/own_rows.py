@@ -30,9 +30,21 @@ def loo_means(plan: Plan, windows: Sequence[Window], rtol: float, terms: Sequenc
 
 def pair_total(plan: Plan, window: Window, rtol: float) -> float:
     """Return the sum over all ordered pairs, weighted by both rows, a row with itself included, within ``rtol``."""
-    request = Request(window, TOTAL, rtol)
-    if not (found := plan.lattice.over_pairs(request)):
-        return _means(plan, [window], rtol, TOTAL, _unscaled, leave_out=False)[0, 0] * plan.rows.total_weight
+    return float(pair_totals(plan, [window], rtol)[0])
+
+
+def pair_totals(plan: Plan, windows: Sequence[Window], rtol: float) -> np.ndarray:
+    """Return `pair_total` for windows from narrow to wide. Those that no lattice serves share passes."""
+    totals = np.array([_by_spread(plan, window, rtol) for window in windows])
+    if left := np.flatnonzero(np.isnan(totals)).tolist():
+        means = _means(plan, [windows[k] for k in left], rtol, TOTAL, _unscaled, leave_out=False)
+        totals[left] = means[:, 0] * plan.rows.total_weight
+    return totals
+
+
+def _by_spread(plan: Plan, window: Window, rtol: float) -> float:
+    if not (found := plan.lattice.over_pairs(Request(window, TOTAL, rtol))):
+        return np.nan
     total, rest, request = found
     if rest is None:
         return total

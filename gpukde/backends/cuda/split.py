@@ -12,8 +12,8 @@ from gpukde.bandwidth import Window
 
 # The high parts have this many steps to a unit, and are exact within a few spans of the centre.
 STEPS, SPAN = 64, 2.0**16
-# A query's search costs about as much as splitting this many points.
-POINTS_A_QUERY = 1000
+# In float64, one query's search can cost as much as splitting this many points.
+POINTS_A_QUERY = 2**15
 
 
 class Split(NamedTuple):

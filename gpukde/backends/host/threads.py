@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,9 @@ from gpukde.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# About how long an item holds the interpreter's lock.
+LOCKED_SECONDS = 6e-4
 
 
 def thread_count() -> int:
@@ -92,16 +96,22 @@ def run_all(
                 combine(result)
             advance()
 
+        if threads > 1 and len(items) > 2 * threads:
+            # The first item shows how many threads the others can keep busy.
+            start = time.perf_counter()
+            first = quietly(items[0])
+            threads, items = min(threads, int((time.perf_counter() - start) / LOCKED_SECONDS)), items[1:]
+            finish(first)
         if threads <= 1:
             for item in items:
                 finish(quietly(item))
             return
-        pool = _pool(thread_count(), os.getpid())
+        pool, ahead = _pool(thread_count(), os.getpid()), 3 * threads if threads == thread_count() else threads - 1
         queued: deque[Future[Result]] = deque()
         try:
             for item in items:
                 queued.append(pool.submit(quietly, item))
-                if len(queued) > 3 * threads:
+                if len(queued) > ahead:
                     finish(queued.popleft().result())
             while queued:
                 finish(queued.popleft().result())

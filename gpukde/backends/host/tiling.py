@@ -20,7 +20,7 @@ def query_tiles(tree: Tree, queries: Queries, request: Request, careful: bool) -
     """Return the queries of each tile. In few dimensions, each run of a tile's `GROUPS` lies close together."""
     (m, d), n = queries.coordinates.shape, len(tree.points)
     boxed = tree.ordered and d <= BOXED_DIMS
-    size = _cheapest_size(tree, queries, request, careful) if boxed else min(max(256, 2**18 // n), 4096)
+    size = _cheapest_size(tree, queries, request, careful) if boxed else min(max(256, 2**20 // n), 4096)
     # A thread needs enough pairs to outweigh its turns at the interpreter's lock.
     size = min(size, max(-(-m // thread_count()), int(2 * TILE_COST / n / (1 + d / 32))))
     if boxed:

@@ -46,9 +46,11 @@ class Searcher(NamedTuple):
         if queries.groups is not None:
             return self._of_other_groups(queries, k, after)
         sample, d = self.sample, len(self.sample.low)
-        if queries.exclude is not None and after is None and k < len(sample):
+        if after is None and k < len(sample):
             distinct, copies = distinct_queries(sample.backend, Queries(queries.coordinates), 16 * REPEAT_PROBE // k)
             if 2 * len(distinct) < len(queries):
+                if queries.exclude is None:
+                    return Neighbours(*(part[copies] for part in self.nearest(distinct, k)))
                 return _without(sample.xp, self.nearest(distinct, k + 1), copies, queries.exclude)
         if self.geometry.distances:
             return dense.nearest(sample, self.geometry.distances, queries, k, after)

@@ -1,6 +1,6 @@
-"""Sums under a nominal factor with too many levels for a lattice to have a layer for each.
+"""Sums under a nominal factor that no linear path takes: one of many levels, or any beside a compact kernel on a line.
 
-Its weight is ``λ + (1 − λ) [same level]``. So a sum is λ times the pooled one, which a lattice serves, and 1 − λ times
+Its weight is ``λ + (1 − λ) [same level]``. So a sum is λ times the pooled one, which that path serves, and 1 − λ times
 that over the few rows of the query's own level.
 """
 
@@ -13,6 +13,7 @@ from gpukde.backends.values import Queries, Request, Sums
 from gpukde.factors import MOST_PACKED
 from gpukde.progress import progress
 from gpukde.rows.members import Members
+from gpukde.sums.paths import intervals
 from gpukde.sums.paths.lattice.pricing import Pricing
 from gpukde.sums.paths.lattice.run import Layers
 from gpukde.sums.paths.pairs import FLOOR_SHARE
@@ -26,11 +27,14 @@ log = logging.getLogger("gpukde.sums")
 def by_levels(plan: Any, queries: Queries, request: Request) -> Sums | None:
     """Return sums within the tolerance, or None if tiles cost less. An excluded row has its query's level."""
     window, xp, costs = request.window, plan.xp, plan.backend.costs
+    if not (window.mixing and plan.rows.resident):
+        return None
+    on_line = queries.groups is None and intervals.applies(plan.sample.points, request)
+    fewest = 0 if on_line else MOST_PACKED if plan.lattice.applies(request, len(queries)) else math.inf
     sizes = [
-        each.size * (each.size > MOST_PACKED and each.table is None and not each.is_pooled)
-        for each in window.affinities
+        each.size * (each.size > fewest and each.table is None and not each.is_pooled) for each in window.affinities
     ]
-    if not (any(sizes) and plan.rows.resident and plan.lattice.applies(request, len(queries))):
+    if not any(sizes):
         return None
     key, mixing, rows = sizes.index(size := max(sizes)), window.mixing, plan.sample
     assert mixing and queries.keys is not None

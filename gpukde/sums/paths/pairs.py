@@ -79,7 +79,7 @@ class Pairs:
 
         if queries.exclude is None or part.numbers is None:
             return evaluate(replace(queries, own=queries.own and part.numbers is None))
-        return _leaving_out(part, queries, evaluate)
+        return leaving_out(xp, part.numbers, queries, evaluate)
 
 
 def has_fast_pass(queries: Queries, request: Request) -> bool:
@@ -89,24 +89,22 @@ def has_fast_pass(queries: Queries, request: Request) -> bool:
     )
 
 
-def places_among(xp: Any, numbers: Array, wanted: Array) -> tuple[Array, Array]:
-    """Return where each wanted row stands among a part's increasing ``numbers``, and whether it is there at all."""
-    places = xp.minimum(xp.searchsorted(numbers, wanted), len(numbers) - 1)
-    return places, numbers[places] == wanted
-
-
-def _leaving_out(part: Sample, queries: Queries, evaluate: Callable[[Queries], Sequence[Sums]]) -> Sequence[Sums]:
-    """Evaluate queries whose excluded rows are counted in the whole table."""
-    xp, m = part.xp, len(queries)
-    places, here = places_among(xp, part.numbers, queries.exclude)
+def leaving_out(
+    xp: Any, numbers: Array, queries: Queries, evaluate: Callable[[Queries], Sequence[Sums]]
+) -> Sequence[Sums]:
+    """Evaluate, on the rows with these increasing ``numbers``, queries that count excluded rows in the whole table."""
+    m, places = len(queries), xp.minimum(xp.searchsorted(numbers, queries.exclude), len(numbers) - 1)
+    here = numbers[places] == queries.exclude
     inside, outside = xp.flatnonzero(here), xp.flatnonzero(~here)
     if not len(inside):
         return evaluate(replace(queries, exclude=None))
     first = evaluate(replace(queries, exclude=places).take(inside))
     if not len(outside):
         return first
-    joined = [Sums(xp.empty(m), xp.empty((len(s.scaled), m)), None if s.error is None else xp.empty(m)) for s in first]
-    for sums, own, others in zip(joined, first, evaluate(replace(queries, exclude=None).take(outside)), strict=True):
+    joined = []
+    for own, others in zip(first, evaluate(replace(queries, exclude=None).take(outside)), strict=True):
+        error = None if own.error is None and others.error is None else xp.empty(m)
+        joined.append(sums := Sums(xp.empty(m), xp.empty((len(own.scaled), m)), error))
         sums.put(inside, own)
         sums.put(outside, others)
     return joined

@@ -10,7 +10,8 @@ from gpukde.backends.values import Array, Queries, Request, Sums
 from gpukde.rows import Sample
 from gpukde.rows.members import Members
 from gpukde.sums.nodes import Nodes, Targets
-from gpukde.sums.paths.pairs import FLOOR_SHARE, Pairs, places_among
+from gpukde.sums.paths.pairs import FLOOR_SHARE, Pairs, leaving_out
+from gpukde.sums.paths.product import by_product
 
 Rung = tuple[float, Sample, Array | None]
 """A multiple of the bandwidth, the rows that have it, and their numbers, or None for all."""
@@ -50,7 +51,7 @@ def _fast(plan: Any, targets: Targets, request: Request) -> Sums:
             plan.lattice.at_points(targets, request)
             or plan.rows.reduce(Pairs.merged, plan.pairs.fast, targets, (request,))[0]
         )
-    if not (sums := plan.lattice.on_grid(targets, request)):
+    if not (sums := plan.lattice.on_grid(targets, request) or by_product(plan, targets, request)):
         sums = Sums.unknown(plan.xp, len(request.terms), len(targets))
         for index, queries in targets.batches():
             sums.put(index, _fast(plan, replace(queries, log_floor=None), request))
@@ -66,14 +67,11 @@ def _of_rung(
     if isinstance(targets, Nodes):
         sums = run(part, targets, own)
     else:
-        queries = replace(targets, exclude=None, own=False, log_floor=None if known is None else known - log_height)
-        sums = run(part, queries, own)
-        if targets.exclude is not None and targets.groups is None:
-            places, present = places_among(xp, numbers, targets.exclude)
-            if len(here := xp.flatnonzero(present)):
-                again = run(part, replace(queries, exclude=places).take(here), own)
-                sums.error = xp.zeros(len(queries)) if sums.error is None and again.error is not None else sums.error
-                sums.put(here, again)
+        queries = replace(targets, own=False, log_floor=None if known is None else known - log_height)
+        if targets.exclude is None or targets.groups is not None:
+            sums = run(part, replace(queries, exclude=None), own)
+        else:
+            [sums] = leaving_out(xp, numbers, queries, lambda some: [run(part, some, own)])
     for total, term in zip(sums.scaled, request.terms, strict=True):
         if order := len(term.axes) + (term.slope is not None):
             # A slope is per the rung's own width.

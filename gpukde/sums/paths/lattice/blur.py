@@ -52,8 +52,13 @@ class AxisBlur:
             starts = np.searchsorted(nodes, blocks[:, 0] - band)
             length = max(1, int((np.searchsorted(nodes, blocks[:, -1] + band) - starts).max()))
         if is_banded(len(nodes), length):
-            self.rows = xp.asarray(np.minimum(starts, len(nodes) - length)[:, None] + np.arange(length))
-            t = xp.asarray(nodes)[self.rows][:, :, None] - xp.asarray(blocks)[:, None]
+            starts = np.minimum(starts, len(nodes) - length)
+            self.rows = xp.asarray(starts)[:, None] + xp.arange(length)
+            # Between lattices of one step, most blocks have the matrix of the one before.
+            fresh = ~_alike(nodes[starts], nodes[starts + length - 1], source.steps[k] * (length - 1), blocks)
+            self.which = xp.asarray(np.cumsum(fresh) - 1)
+            own = self.rows[xp.asarray(np.flatnonzero(fresh))]
+            t = xp.asarray(nodes)[own][:, :, None] - xp.asarray(blocks[fresh])[:, None]
         else:
             t = xp.asarray(nodes)[:, None] - xp.asarray(targets)
         t *= 1 / b
@@ -85,12 +90,14 @@ class AxisBlur:
         if self.xp is np and flat.shape[1] >= BLOCK:
             # A call costs NumPy little, so it takes each block where it lies. A GPU needs them batched.
             for block, rows in enumerate(self.rows):
-                np.matmul(flat[rows[0] : rows[-1] + 1].T, matrix[block], out=out[:, block])
+                np.matmul(flat[rows[0] : rows[-1] + 1].T, matrix[self.which[block]], out=out[:, block])
         else:
-            step = max(1, GATHERED_NUMBERS // (self.rows.shape[1] * flat.shape[1]))
+            most = GATHERED_NUMBERS // 64 if self.xp is np else GATHERED_NUMBERS
+            step = max(1, most // (self.rows.shape[1] * max(flat.shape[1], BLOCK)))
             for start in range(0, len(self.rows), step):
                 some = slice(start, start + step)
-                out[:, some] = (flat[self.rows[some]].transpose(0, 2, 1) @ matrix[some]).transpose(1, 0, 2)
+                own = matrix[some] if len(matrix) == len(self.rows) else matrix[self.which[some]]
+                out[:, some] = (flat[self.rows[some]].transpose(0, 2, 1) @ own).transpose(1, 0, 2)
         return self._folded(out.reshape(flat.shape[1], -1)[:, self.kept], power).reshape(*field.shape[1:], -1)
 
     def _folded(self, array: Array, power: int) -> Array:
@@ -110,6 +117,12 @@ def _blocks(xp: Any, targets: np.ndarray, widest_gap: float) -> tuple[np.ndarray
     padded = np.concatenate([np.pad(run, (0, -len(run) % BLOCK), mode="edge") for run in runs])
     kept = slice(len(targets)) if len(runs) == 1 else xp.asarray(np.searchsorted(padded, targets))
     return padded.reshape(-1, BLOCK), kept
+
+
+def _alike(firsts: np.ndarray, lasts: np.ndarray, span: float, blocks: np.ndarray) -> np.ndarray:
+    """Return which blocks lie among their nodes, of which none is missing, as the block before does."""
+    whole, offsets = lasts - firsts == span, blocks - firsts[:, None]
+    return np.r_[False, whole[1:] & whole[:-1] & (offsets[1:] == offsets[:-1]).all(axis=1)]
 
 
 def is_banded(nodes: int, length: int) -> bool:
