@@ -35,6 +35,12 @@ INLINE float factor(const float2* x, const float2* node) {
     return squared.x < 126 ? halvings(squared.x) * halvings(squared.y) : 0;
 }
 
+template <int AXES, int D>
+INLINE float4 four_factors(const float2* x, const float2 (*nodes)[D], int first_axis) {
+    const auto at = [&](int node) { return factor<AXES>(x + first_axis, nodes[node] + first_axis); };
+    return {at(0), at(1), at(2), at(3)};
+}
+
 template <int DA, int DB, int T>
 __global__ __launch_bounds__(32 * WARPS) void grid_sums(const GridArgs a) {
     constexpr int D = DA + DB;
@@ -63,10 +69,10 @@ __global__ __launch_bounds__(32 * WARPS) void grid_sums(const GridArgs a) {
     __syncwarp();
 
     // The squared gap along axis k from a box to an interval, by their high parts.
-    const auto gap = [&](int level, i64 box, int k, float low, float high) {
-        const i64 entries = entries_at(a.count, level);
-        const float2* boxes = a.boxes.level[level] + box;
-        const float apart = fmaxf(__ldg(boxes + k * entries).x - high, low + __ldg(boxes + (D + k) * entries).x);
+    const auto gap = [&](int level, unsigned box, int k, float low, float high) {
+        const unsigned entries = entries_at(a.count, level);
+        const float2* boxes = a.boxes.level[level];
+        const float apart = fmaxf(__ldg(boxes + (k * entries + box)).x - high, low + __ldg(boxes + ((D + k) * entries + box)).x);
         return lift<EUCLIDEAN>(fmaxf(apart - 2 / SPLIT_STEPS, 0.f), 2.f);
     };
     const auto bound = [&](int level, i64 box) {
@@ -132,14 +138,15 @@ __global__ __launch_bounds__(32 * WARPS) void grid_sums(const GridArgs a) {
 #pragma unroll
         for (int t = 0; t < T; ++t) amounts[t] = point == leaf * LEAF + lane ? __ldg(a.amounts + t * a.count + point) : 0;
         __syncwarp();
-#pragma unroll 4
-        for (int node = 0; node < FIRST; ++node) {
-            const float weight = factor<DA>(x, nodes[node]);
+#pragma unroll 1
+        for (int node = 0; node < FIRST; node += 4) {
+            const float4 f = four_factors<DA>(x, nodes + node, 0);
 #pragma unroll
-            for (int t = 0; t < T; ++t) staged[lane][LAST + t * FIRST + node] = weight * amounts[t];
+            for (int t = 0; t < T; ++t)
+                (float4&)staged[lane][LAST + t * FIRST + node] = {f.x * amounts[t], f.y * amounts[t], f.z * amounts[t], f.w * amounts[t]};
         }
-#pragma unroll 4
-        for (int node = 0; node < LAST; ++node) staged[lane][node] = factor<DB>(x + DA, nodes[node] + DA);
+#pragma unroll 1
+        for (int node = 0; node < LAST; node += 4) (float4&)staged[lane][node] = four_factors<DB>(x, nodes + node, DA);
         __syncwarp();
 
 #pragma unroll 4

@@ -22,7 +22,7 @@ struct Ranked {
     Bits distance, row;
 
     INLINE bool operator<(const Ranked& other) const {
-        return distance < other.distance || (distance == other.distance && row < other.row);
+        return (distance < other.distance) | ((distance == other.distance) & (row < other.row));
     }
     INLINE Ranked of_lane(int lane) const { return {__shfl_sync(ALL_LANES, distance, lane), __shfl_sync(ALL_LANES, row, lane)}; }
 };
@@ -41,7 +41,7 @@ INLINE Key sorted(Key own, int run = 2) {
         for (int step = run / 2; step; step /= 2) {
             const Key other = own.of_lane(lane_index() ^ step);
             const bool takes_less = !(lane_index() & step) == !(lane_index() & run);
-            if (takes_less ? other < own : own < other) own = other;
+            if ((other < own) == takes_less) own = other;
         }
     return own;
 }

@@ -85,7 +85,8 @@ __global__ __launch_bounds__(32 * SEARCH_WARPS) void split_sums(const SplitArgs 
             if (near) {
                 staged[lane][0] = 1;
                 for (int c = 0; c < a.axis_count; ++c) {
-                    const float2 u = searcher.offset(j, __ldg(a.table + c));
+                    const int k = __ldg(a.table + c);
+                    const float2 u = searcher.offset(j, k, searcher.stored(k));
                     staged[lane][1 + c] = (u.x + u.y) * per_radius;
                 }
                 for (int c = 0; c < a.value_count; ++c) staged[lane][1 + a.axis_count + c] = weight * value(c, j);

@@ -6,7 +6,8 @@
 
 constexpr float SPLIT_STEPS = 64, EXACT_BELOW = 4096, LARGEST_HIGH = 262144, CLIPPED = 1e15f;
 
-// `x` is (dims, points), `q` (dims, queries), and `boxes` are the search's. `unit` is the scale over the window's divisors.
+// `x` is (dims, points), `q` (dims, queries), and `boxes` are the search's, with under 2^32 points.
+// `unit` is the scale over the window's divisors.
 struct Split {
     const float2 *x, *q;
     Levels<float2> boxes;
@@ -20,33 +21,38 @@ template <int D>
 struct SplitSearcher : Searcher<EUCLIDEAN, D> {
     const Split& split;
     const float screen_unit;
+    float2 held[D ? D : 1];
 
     INLINE SplitSearcher(const Search& search, const Split& split)
-        : Searcher<EUCLIDEAN, D>(search), split(split), screen_unit(D ? 0 : search.screen_unit * split.unit) {}
+        : Searcher<EUCLIDEAN, D>(search), split(split), screen_unit(D ? 0 : search.screen_unit * split.unit) {
+#pragma unroll
+        for (int k = 0; k < D; ++k) held[k] = stored(k);
+    }
 
-    INLINE float2 own(int k) const { return __ldg(split.q + k * this->search.queries.count + this->query); }
+    INLINE float2 stored(int k) const { return __ldg(split.q + k * this->search.queries.count + this->query); }
+    INLINE float2 own(int k) const { return D ? held[k] : stored(k); }
 
     INLINE bool lies_within(float span) const {
         bool within = true;
-        for (int k = 0; k < this->dims(); ++k) within &= fabsf(own(k).x) < span;
+        for (int k = 0; k < this->dims(); ++k) within &= fabsf(stored(k).x) < span;
         return within;
     }
 
     // Point j's coordinate less the query's, in its two parts.
-    INLINE float2 offset(i64 j, int k) const {
-        const float2 x = __ldg(split.x + k * this->search.points.count + j), q = own(k);
+    INLINE float2 offset(i64 j, int k, float2 q) const {
+        const float2 x = __ldg(split.x + j + k * (i64)(unsigned)this->search.points.count);
         return {x.x - q.x, x.y - q.y};
     }
 
     INLINE bool next(float limit, i64& j) {
-        const auto bound = [this](int level, i64 entry) {
-            const i64 entries = entries_at(this->search.points.count, level);
+        const auto bound = [this](int level, unsigned entry) {
+            const unsigned entries = entries_at(this->search.points.count, level);
             if (D == 0 && this->search.screen.depth) return lift<EUCLIDEAN>(this->screened(level, entries, entry) * screen_unit, 2.f);
             float folded = 0;
 #pragma unroll(D ? D : 4)
             for (int k = 0; k < this->dims(); ++k) {
-                const float2 low = __ldg(split.boxes.level[level] + k * entries + entry), q = own(k);
-                const float2 negated_high = __ldg(split.boxes.level[level] + (this->dims() + k) * entries + entry);
+                const float2 low = __ldg(split.boxes.level[level] + (k * entries + entry)), q = own(k);
+                const float2 negated_high = __ldg(split.boxes.level[level] + ((this->dims() + k) * entries + entry));
                 const float gap = fmaxf(fmaxf((low.x - q.x) + (low.y - q.y), (negated_high.x + q.x) + (negated_high.y + q.y)), 0.f);
                 folded = fmaf(gap, gap, folded);
             }
@@ -60,7 +66,7 @@ struct SplitSearcher : Searcher<EUCLIDEAN, D> {
         if (!this->counts(j)) return {endless(), 0};
         float2 sum = {0, 0};
 #pragma unroll(D ? D : 4)
-        for (int k = 0; k < this->dims(); ++k) add_square(sum, offset(j, k));
+        for (int k = 0; k < this->dims(); ++k) add_square(sum, offset(j, k, own(k)));
         return sum;
     }
 
@@ -70,7 +76,7 @@ struct SplitSearcher : Searcher<EUCLIDEAN, D> {
         float folded = 0;
 #pragma unroll(D ? D : 4)
         for (int k = 0; k < this->dims(); ++k) {
-            const float2 u = offset(j, k);
+            const float2 u = offset(j, k, own(k));
             folded = fmaf(u.x + u.y, u.x + u.y, folded);
         }
         return folded;

@@ -58,6 +58,7 @@ def test_narrow_windows_in_many_columns(launched, rng, d, h):
     assert_allclose(model.predict(Q), oracle.regression(Q, X, y, h), atol=3e-6)
     assert_allclose(model.loo_predict(), oracle.regression(X, X, y, h, leave_out=True), atol=3e-6)
     assert in_float32(launched) and any("ShiftedSummer" in name for name in launched)
+    assert not any(name.startswith("split_sums") for name in launched)
 
 
 @pytest.mark.parametrize("d", [6, 14, 50])
@@ -126,6 +127,16 @@ def test_a_grid_in_many_columns_is_a_tiled_product(launched, paths, rng, chunk_r
     assert paths().count("tiled product") == 2 and (chunk_rows or in_float32(launched))
     assert_allclose(density, np.exp(oracle.log_density(nodes, X, h, weights=weights)), rtol=1e-5, atol=1e-300)
     assert_allclose(means[near], oracle.regression(nodes[near], X, y, h, weights=weights), rtol=1e-5)
+
+
+def test_rows_too_light_for_float32_still_count_on_a_grid(launched, rng):
+    X, axes = np.r_[rng.normal(0, 0.01, (40, 4)), [[13.7, 0, 0, 0]]], [np.array([0.0, 0.1])] * 4
+    nodes, weights = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, 4), np.r_[[1e-46] * 40, 1]
+
+    with forced("cuda", "tiles", product=1.0):
+        found = KernelDensity(1.0, backend="cuda").fit(X, sample_weight=weights).pdf_grid(axes).values.ravel()
+
+    assert_allclose(np.log(found), oracle.log_density(nodes, X, 1.0, weights=weights), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("kernel", ["epanechnikov", "rectangular"])

@@ -117,5 +117,6 @@ class GridBackend(Backend, Protocol):
     def grid_sums(self, tree: Any, axes: Sequence[np.ndarray], request: Request) -> Array:
         """Return a normal window's (terms, nodes) sums of value columns, from float32 products over an ordered tree.
 
-        It skips what the request allows. A pair errs by 2e-6 of itself, or by 2^−180.
+        It skips what the request allows. A pair errs by 2e-6 of itself, or by 2^−180. Weights times values are
+        held in float32.
         """

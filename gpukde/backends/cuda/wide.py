@@ -143,25 +143,32 @@ def wide_sums(
         )
         return instance("Summer", structs.real(arithmetic != "double"), *structs.profile_code(window.profile), *shape)
 
-    return _summed(operands, request, stretches, reducer, band, error_of)
+    def finished(sums: Array, inside: Array, stretch: float) -> Sums:
+        return Sums(xp.zeros(len(queries)), sums, error_of(sums[0], inside, stretch))
+
+    return _summed(operands, request, stretches, reducer, band, finished)
 
 
 def _exact_sums(tree: Tree, queries: Queries, request: Request) -> Sums:
     xp, points, step = tree.xp, tree.points, PairProbe(tree, queries, request.window).step
     operands = Operands(tree, queries, request.window, "exact tensor", structs.GAUSSIAN_UNIT, step)
 
-    def error_of(total: Array, heaviest: Array, _: float) -> Array:
-        floor = len(points) * (2.0**-120 * heaviest + 2.0**-1000)
-        # Jensen's inequality bounds the pairs' mean exponent, and that less the shift.
-        far = xp.sqrt(xp.maximum(math.log2(points.total_weight) - xp.log2(total + floor), 0))
-        shifted = xp.maximum(far * far + xp.log2(heaviest), 0)
-        error = math.log(2) * (exact_error(tree.dims, step, operands.offsets, far) + 6e-8 * shifted) + 20 * 6e-8
-        return xp.where(operands.offsets + far / 2 < EXACT_STEPS * step, total * error + floor, math.inf)
-
     def reducer(columns: int) -> str:
         return instance("ShiftedSummer", columns, queries.exclude is not None)
 
-    return _summed(operands, request, [1.0], reducer, None, error_of)[0]
+    def finished(sums: Array, heaviest: Array, _: float) -> Sums:
+        scaled, floor = sums / heaviest, len(points) * 2.0**-120
+        # Jensen's inequality bounds the pairs' mean exponent: less the shift, and whole.
+        shifted = xp.maximum(math.log2(points.total_weight) - xp.log2(scaled[0] + floor), 0)
+        far = xp.sqrt(xp.maximum(shifted - xp.log2(heaviest), 0))
+        error = math.log(2) * (exact_error(tree.dims, step, operands.offsets, far) + 6e-8 * shifted) + 20 * 6e-8
+        # The sums were added up unscaled, where float64 could underflow too.
+        error = scaled[0] * error + floor + 1e-300 / heaviest / request.window.magnitudes.least
+        return Sums(
+            xp.log(heaviest), scaled, xp.where(operands.offsets + far / 2 < EXACT_STEPS * step, error, math.inf)
+        )
+
+    return _summed(operands, request, [1.0], reducer, None, finished)[0]
 
 
 def _summed(
@@ -170,9 +177,9 @@ def _summed(
     stretches: Sequence[float],
     reducer: Callable[[int], str],
     band: Array | None,
-    error_of: Callable[[Array, Array, float], Array],
+    finished: Callable[[Array, Array, float], Sums],
 ) -> list[Sums]:
-    """``error_of`` takes the totals, the reducer's last row and the stretch."""
+    """``finished`` takes a window's sums, the reducer's last row and the stretch."""
     xp, points, m = operands.xp, operands.tree.points, len(operands.queries)
 
     def run(request: Request, stretches: Sequence[float]) -> list[Sums]:
@@ -184,9 +191,7 @@ def _summed(
         for first, stop in paced(operands.tree.device, m, len(points) * operands.pair_cost(), BLOCK_QUERIES):
             operands.launch(reducer(count), first, stop, columns, band, 1.0, stretches, out)
         parts = out[:-1].reshape(len(stretches), count, m)
-        return [
-            Sums(xp.zeros(m), part, error_of(part[0], out[-1], s)) for part, s in zip(parts, stretches, strict=True)
-        ]
+        return [finished(part, out[-1], stretch) for part, stretch in zip(parts, stretches, strict=True)]
 
     return in_groups(xp, run, request, stretches, MOST_TERMS, MOST_TERMS)
 

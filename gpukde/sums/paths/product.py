@@ -73,8 +73,9 @@ def _in_tiles(plan: Any, nodes: Nodes, request: Request) -> Sums:
     xp, (least, usual) = plan.xp, request.window.magnitudes
     first = replace(request, window=replace(request.window, magnitudes=Magnitudes(max(least, usual / 1000))))
     sums = Sums(xp.zeros(len(nodes)), plan.rows.reduce(operator.add, _tiled_part, nodes.axes, first))
+    underflow = 2.0**-180 if plan.rows.lightest * least > 2.0**-125 else 2.0**-125
     with np.errstate(over="ignore"):
-        lost = (sums.total * first.skip_share + len(plan) * 2.0**-180) / known_magnitudes(xp, sums, request, least)
+        lost = (sums.total * first.skip_share + len(plan) * underflow) / known_magnitudes(xp, sums, request, least)
     return replace(sums, error=sums.total * 2e-6 + lost)
 
 
