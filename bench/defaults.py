@@ -15,9 +15,10 @@ from gpukde import KernelDensity, KernelQuantileRegression, KernelRegression, Ne
 
 PEER_QUERIES = 200
 README_EXAMPLE = """
-import time, numpy, gpukde
+import time, numpy
+from gpukde import KernelDensity
 X, start = numpy.random.default_rng(0).normal(size=(1_000_000, 2)), time.perf_counter()
-gpukde.KernelDensity(backend={!r}).fit(X).pdf_grid(512).values.max()
+KernelDensity(backend={!r}).fit(X).pdf_grid(512).values.max()
 print(time.perf_counter() - start)
 """
 

@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,9 +16,6 @@ from gpukde.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-# About how long an item holds the interpreter's lock.
-LOCKED_SECONDS = 6e-4
 
 
 def thread_count() -> int:
@@ -75,7 +71,10 @@ serial_blas = _SerialBlas()
 
 
 def run_all(
-    work: Callable[[Item], Result], items: Sequence[Item], combine: Callable[[Result], None] | None = None
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    combine: Callable[[Result], None] | None = None,
+    threads: int | None = None,
 ) -> None:
     """Call ``work`` on each item in threads, and ``combine`` on the results in order, in the calling thread.
 
@@ -87,7 +86,7 @@ def run_all(
         with np.errstate(all="ignore"):
             return work(item)
 
-    threads = min(thread_count(), len(items))
+    threads = min(threads or thread_count(), len(items))
     _keep_blocks_mapped()
     with progress(len(items)) as advance, serial_blas():
 
@@ -96,22 +95,16 @@ def run_all(
                 combine(result)
             advance()
 
-        if threads > 1 and len(items) > 2 * threads:
-            # The first item shows how many threads the others can keep busy.
-            start = time.perf_counter()
-            first = quietly(items[0])
-            threads, items = min(threads, int((time.perf_counter() - start) / LOCKED_SECONDS)), items[1:]
-            finish(first)
         if threads <= 1:
             for item in items:
                 finish(quietly(item))
             return
-        pool, ahead = _pool(thread_count(), os.getpid()), 3 * threads if threads == thread_count() else threads - 1
+        pool = _pool(thread_count(), os.getpid())
         queued: deque[Future[Result]] = deque()
         try:
             for item in items:
                 queued.append(pool.submit(quietly, item))
-                if len(queued) > ahead:
+                if len(queued) > 3 * threads:
                     finish(queued.popleft().result())
             while queued:
                 finish(queued.popleft().result())

@@ -12,7 +12,7 @@ from gpukde.backends.host.distance import at_least, box_gaps
 from gpukde.backends.host.keys import TileKeys
 from gpukde.backends.host.terms import by_column, term_sums
 from gpukde.backends.host.threads import run_all
-from gpukde.backends.host.tiling import BOXED_DIMS, GROUPS, group_boxes, query_tiles
+from gpukde.backends.host.tiling import BOXED_DIMS, GROUPS, group_boxes, query_tiles, useful_threads
 from gpukde.backends.host.tree import Tree
 from gpukde.backends.values import Queries, Request, Sums, comparisons
 from gpukde.kernels import Power
@@ -44,7 +44,7 @@ def block_sums(tree: Tree, queries: Queries, request: Request, stretches: Sequen
         for result, part in zip(results, kind(tree, queries.take(rows), request, stretches).sums(), strict=True):
             result.put(rows, part)
 
-    run_all(work, query_tiles(tree, queries, request, careful))
+    run_all(work, query_tiles(tree, queries, request, careful), threads=useful_threads(tree, queries))
     return results
 
 

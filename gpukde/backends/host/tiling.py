@@ -13,7 +13,13 @@ GROUPS = 16
 SIZES = 2 ** np.arange(3, 13)
 # In units of a pair under the Euclidean norm, in the fast pass.
 TILE_COST, POINT_COST, OTHER_PAIR_COST = 1e6, 60, 3
+THREADED_PAIRS = 2e7
 GAUSSIAN_REACH = 6.5
+
+
+def useful_threads(tree: Tree, queries: Queries) -> int:
+    """A small job's threads would mostly wait their turns at the interpreter's lock."""
+    return thread_count() if queries.coordinates.size / 32 + len(queries) > THREADED_PAIRS / len(tree.points) else 1
 
 
 def query_tiles(tree: Tree, queries: Queries, request: Request, careful: bool) -> list[np.ndarray]:
@@ -21,8 +27,7 @@ def query_tiles(tree: Tree, queries: Queries, request: Request, careful: bool) -
     (m, d), n = queries.coordinates.shape, len(tree.points)
     boxed = tree.ordered and d <= BOXED_DIMS
     size = _cheapest_size(tree, queries, request, careful) if boxed else min(max(256, 2**20 // n), 4096)
-    # A thread needs enough pairs to outweigh its turns at the interpreter's lock.
-    size = min(size, max(-(-m // thread_count()), int(2 * TILE_COST / n / (1 + d / 32))))
+    size = min(size, -(-m // useful_threads(tree, queries)))
     if boxed:
         return _boxed_tiles(tree, queries.coordinates, request.window.bandwidth, size)
     tiles = (
