@@ -33,7 +33,8 @@ class Column(NamedTuple):
     ties: Ties
 
 
-def read_column(sample: Sample, k: int) -> Column:
+def sorted_column(sample: Sample, k: int) -> tuple[Array, float]:
+    """Return a column in order, and the range between its quartiles: zero if that is mere rounding."""
     xp, x, weights, n = sample.xp, sample.points.coordinates[:, k], sample.points.weights, len(sample)
     if weights is None:
         x, places = xp.sort(x), xp.arange(n, dtype=np.float64)
@@ -42,7 +43,11 @@ def read_column(sample: Sample, k: int) -> Column:
         x, places = x[order], xp.cumsum(weights[order]) - weights[order] / 2
     # Between the middles of the values' weights: NumPy's linear quantiles at equal weights.
     first, third = xp.interp(places[0] + xp.asarray([0.25, 0.75]) * (places[-1] - places[0]), places, x).tolist()
-    quartile_range = third - first if third - first > ROUNDING * abs(first) else 0.0
+    return x, third - first if third - first > ROUNDING * abs(first) else 0.0
+
+
+def read_column(sample: Sample, k: int) -> Column:
+    (x, quartile_range), n = sorted_column(sample, k), len(sample)
     few = max(int(n * STRAY_SHARE), int(n >= 8))
     low, high = float(x[few]), float(x[n - 1 - few])
     margin = STRAY_WIDTHS * (high - low) if high - low > ROUNDING * abs(low) else math.inf

@@ -10,7 +10,7 @@ import numpy as np
 from gpukde.backends.values import Array
 from gpukde.rows import Sample
 from gpukde.selection.problem import SelectionWarning
-from gpukde.selection.summary import Summary
+from gpukde.selection.summary import Summary, sorted_column
 from gpukde.selection.ties import count_distinct
 from gpukde.selection.untied import without_ties
 from gpukde.sums.cumulative.ranks import count_up_to, ranked, share_between, value_at_share
@@ -54,8 +54,10 @@ def choose_edges(data: Sample, bins: str | int | np.ndarray) -> np.ndarray:
     summary = Summary(data)
     if bins == "cv":
         return _cross_validated(summary)
-    width = scott_width(data) if bins == "scott" else freedman_diaconis_width(summary)
-    return _Cutter(data, summary.steps[0] if bins == "auto" else 0.0).edges(width)
+    if bins == "auto":
+        return _Cutter(data, summary.steps[0]).edges(freedman_diaconis_width(data, summary.columns[0].quartile_range))
+    width = scott_width(data) if bins == "scott" else freedman_diaconis_width(data, sorted_column(data, 0)[1])
+    return _Cutter(data, 0.0).edges(width)
 
 
 def bin_shares(data: Sample, edges: np.ndarray) -> np.ndarray:
@@ -71,9 +73,8 @@ def scott_width(data: Sample) -> float:
     return (24 * math.sqrt(math.pi) / n) ** (1 / 3) * sd
 
 
-def freedman_diaconis_width(summary: Summary) -> float:
-    """Return ``2 IQR n^(−1/3)`` (Freedman and Diaconis 1981), or Scott's width if the IQR is zero to rounding."""
-    spread, data = summary.columns[0].quartile_range, summary.sample
+def freedman_diaconis_width(data: Sample, spread: float) -> float:
+    """Return ``2 IQR n^(−1/3)`` (Freedman and Diaconis 1981), or Scott's width if that ``spread`` is zero."""
     return 2 * spread * data.effective_size ** (-1 / 3) if spread else scott_width(data)
 
 
@@ -100,7 +101,7 @@ def least_squares_scores(data: Sample, partitions: list[np.ndarray]) -> np.ndarr
 
 def _cross_validated(summary: Summary) -> np.ndarray:
     """On rounded data, each bin holds the same number of steps: otherwise the criterion rewards the aliasing."""
-    data, rule = summary.sample, freedman_diaconis_width(summary)
+    data, rule = summary.sample, freedman_diaconis_width(summary.sample, summary.columns[0].quartile_range)
     scored = without_ties(summary)
     cutter = _Cutter(data, summary.steps[0])
     # Narrower bins would hold about one row each, where the criterion is all noise.
