@@ -18,8 +18,9 @@ SEED ?= 0
 demo: .venv/with-cli
 	$(BIN)/gpukde demo
 
+# Two processes fill two cores, and BLAS's threads would only wait for them.
 test: .venv/with-dev
-	$(BIN)/python -m pytest -n 2
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 # The oldest versions that pyproject.toml allows, in an environment of their own.
 test-lowest:
