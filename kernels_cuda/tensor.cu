@@ -5,8 +5,8 @@
 // all there is (WHOLE), the queries stay in registers throughout.
 // Tensor cores truncate as they add, so the large products, the small ones and the norms are summed apart.
 //
-// The EXACT form has three parts. The high ones lie on a grid so coarse that their products add up with no rounding
-// (Ozaki and others 2012), and the other five products are small. It takes twice as long, and serves far queries.
+// The EXACT form has three parts. The high ones lie on a grid so coarse that their products add up with no rounding,
+// and the other five products are small. It takes twice as long, and serves far queries.
 #include "reducers.cuh"
 
 constexpr int THREADS = 256, STAGE_POINTS = 64;

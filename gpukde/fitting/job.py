@@ -47,9 +47,7 @@ class Job(NamedTuple):
 
     def run(self, model: Model, targets: Targets, sums: Sums | None = None) -> Any:
         if self.request and sums is None:
-            costs, (n, m, d) = model.backend.costs, (len(model.plan), len(targets), len(model.plan.rows.low))
-            many = m > 8 * SIZE_PROBE and n * m * costs.pair > PROBED_CALLS * costs.call
-            if self.is_log and many and d > MOST_LATTICE_COLUMNS and model.plan.rows.resident:
+            if self.is_log and _probe_pays(model, len(targets)):
                 return self._by_size(model, cast(Queries, targets))
             sums = model.plan.sums(targets, self.request.window, self.request.rtol, self.request.terms)
         return self.finish(model, targets, sums)
@@ -73,6 +71,12 @@ class Job(NamedTuple):
 
     def exported(self, model: Model, result: Any, library: Library) -> Any:
         return each(lambda array: self.export(library, model.backend, array), result)
+
+
+def _probe_pays(model: Model, m: int) -> bool:
+    rows, costs = model.plan.rows, model.backend.costs
+    many = m > 8 * SIZE_PROBE and len(rows) * m * costs.pair > PROBED_CALLS * costs.call
+    return many and len(rows.low) > MOST_LATTICE_COLUMNS and rows.resident
 
 
 def each(function: Callable[..., Any], *results: Any) -> Any:

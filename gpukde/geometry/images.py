@@ -45,6 +45,11 @@ class Mirrors:
         self.widths, self.hides_columns, self.low, self.high = window.box, window.hides_columns, low, high
         self.maps = {k: domain.images(k, reach[k] * self.widths[k]) for k in domain.columns}
 
+    @property
+    def copies(self) -> int:
+        """The most images that a point can have, itself included."""
+        return math.prod(len(signs) + 1 for signs, _ in self.maps.values())
+
     def gaps(self, xp: Any, moved: Array, k: int) -> Array:
         """Return the squared distances from the box along column k, in bandwidths."""
         gaps = xp.clip(moved, float(self.low[k]), float(self.high[k]))

@@ -142,7 +142,7 @@ class _Planes:
         system = xp.empty((d, d + 1 + columns, means.shape[1]))
         for moment, (j, k) in zip(rest, _pairs(d), strict=False):
             system[j, k] = system[k, j] = moment - self.centre[j] * self.centre[k] + RIDGE * (j == k)
-        units = _error_units(fit, [system[k, k] + self.centre[k] ** 2 for k in range(d)])
+        units = _error_units(fit, system, self.centre)
         system[:, d] = away
         system[:, d + 1 :] = rest[-d * columns :].reshape(d, columns, means.shape[1]) - self.centre[:, None] * responses
         _solve(xp, system)
@@ -154,7 +154,7 @@ class _Planes:
         self.estimates = responses + step
         # How far errors in the moments carry: into the covariance, through its inverse, the lever and the slopes.
         self.spread = 1 + xp.sqrt(_dot(self.centre, self.centre))
-        self.looseness = sum(system[k, k] * unit**2 for k, unit in enumerate(units)) * self.spread
+        self.looseness = sum(system[k, k] * units[k] ** 2 if units else system[k, k] for k in range(d)) * self.spread
         arm = _length(xp, self.lever, units) * self.spread
         self.leverage = 1 + arm
         size = xp.maximum(xp.abs(responses), fit.window.magnitudes.usual)
@@ -168,17 +168,17 @@ class _Planes:
         return {Term(): height - _dot(lever, self.centre), **{Term(0, (k,)): part for k, part in enumerate(lever)}}
 
 
-def _error_units(fit: LocalFit, squares: Sequence[Array]) -> list[Any]:
-    """Return for each axis the offset that its moments' errors go with, given its mean squared offsets.
+def _error_units(fit: LocalFit, covariance: Array, centre: Array) -> list[Array] | None:
+    """Return for each axis the offset that its moments' errors go with, or None for one bandwidth, as on a lattice.
 
-    That is one bandwidth on a lattice. Pair by pair it is no more than the rows' own offsets, so a column that is
-    smoothed away, as many are, loses nothing by being narrow beside its bandwidth.
+    Pair by pair it is no more than the rows' own offsets, so a column that is smoothed away, as many are, loses
+    nothing by being narrow beside its bandwidth.
     """
     xp, window = fit.plan.xp, fit.window
     if not fit.by_pairs or window.neighbours:
-        return [1.0] * len(squares)
+        return None
     overall = (fit.plan.rows.sketch.probe @ whitening(window.bandwidth)).var(axis=0).tolist()
-    return [xp.sqrt(xp.minimum(near + variance, 1.0)) for near, variance in zip(squares, overall, strict=True)]
+    return [xp.sqrt(xp.minimum(covariance[k, k] + centre[k] ** 2 + spread, 1.0)) for k, spread in enumerate(overall)]
 
 
 Statistic = Callable[[_Planes, Targets, float], tuple[Array, Array]]
@@ -355,8 +355,9 @@ def _dot(first: Array, second: Array) -> Array:
     return total
 
 
-def _length(xp: Any, vectors: Array, units: Sequence[Any]) -> Array:
-    return xp.sqrt(sum((part * unit) ** 2 for part, unit in zip(vectors, units, strict=True)))
+def _length(xp: Any, vectors: Array, units: Sequence[Array] | None) -> Array:
+    scaled = [part * unit for part, unit in zip(vectors, units, strict=True)] if units else vectors
+    return xp.sqrt(_dot(scaled, scaled))
 
 
 def _greatest(rows: Array) -> Array:

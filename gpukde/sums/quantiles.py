@@ -19,6 +19,7 @@ from gpukde.geometry.distant import MOST_IMAGES
 from gpukde.geometry.images import Images, mirrors_for, squared_reach
 from gpukde.progress import progress
 from gpukde.sums.paths import dense
+from gpukde.sums.paths.lattice.path import MOST_LATTICE_COLUMNS
 from gpukde.sums.paths.lattice.pricing import LEAST_PAIRS, TILE_BOX
 from gpukde.sums.plan import Plan
 
@@ -95,10 +96,9 @@ def _walk_with_images(
     assert domain is not None
     reach, length = squared_reach(domain, request, sample.total_weight, log_total), int((span[1] - span[0]).max())
     mirrors, found = mirrors_for(domain, request, sample.sketch.extent, reach), xp.empty(len(queries), dtype=np.int64)
-    copies = math.prod(len(signs) + 1 for signs, _ in mirrors.maps.values())
-    if copies > MOST_IMAGES:
+    if mirrors.copies > MOST_IMAGES:
         raise ValueError(f"A query lies so far from the data that over {MOST_IMAGES:,} images of it count.")
-    step, matrix = max(1, WALKED_NUMBERS // (length * len(window.box) * copies)), whitening(window.bandwidth)
+    step, matrix = max(1, WALKED_NUMBERS // (length * len(window.box) * mirrors.copies)), whitening(window.bandwidth)
     for start in range(0, len(queries), step):
         block = queries.take(some := slice(start, start + step))
         rows = span[0, some, None] + xp.arange(length)
@@ -160,7 +160,7 @@ class _Work:
     @staticmethod
     def of(plan: Plan, queries: Queries, window: Window) -> "_Work":
         d, compact = len(window.bandwidth), window.profile.compact
-        linear = queries.radii is None and (d == 1 if compact else window.is_normal and d <= 3)
+        linear = queries.radii is None and (d == 1 if compact else window.is_normal and d <= MOST_LATTICE_COLUMNS)
         work = _Work(plan.backend.costs, d, 1.0, linear, IMAGE_WALK_SLOWDOWN if plan.geometry.domain else 1.0)
         if d > 3 or work.walk(len(plan), len(queries)) < 100 * work.costs.call:
             return work

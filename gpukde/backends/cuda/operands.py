@@ -103,10 +103,10 @@ class Operands:
     def _put_fragments(self, side: Side, span: slice, slab: Array, as_queries: bool) -> None:
         """The orders are those of mma.m16n8k16, from (part, tile, [row half], row, step, column half, lane, pair)."""
         xp, steps, count, times = self.xp, self.width // 16, len(slab), -2 if as_queries else 1
-        parts, left = xp.empty((2 + self.exact, *slab.shape), np.float16), times * slab
-        for k, part in enumerate(parts):
-            part[...] = xp.rint(slab / self.step) * (times * self.step) if self.exact and not k else left
-            left -= part
+        parts, left = xp.empty((2 + self.exact, *slab.shape), np.float16), times * slab if as_queries else slab
+        parts[0] = xp.rint(slab / self.step) * (times * self.step) if self.exact else left
+        for k in range(1, len(parts)):
+            parts[k] = left = left - parts[k - 1]
         if side.rests is not None:
             high = parts[0].astype(np.float64) / times
             exact = (high * high) @ xp.ones(self.width)

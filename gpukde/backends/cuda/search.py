@@ -104,7 +104,8 @@ def split_sums(tree: Tree, queries: Queries, request: Request) -> Sums | None:
         if points.weights is None
         else split.rows(device, points.log_weights, points.size, (1, 1), 0 * halved, halved)
     )
-    values = None if points.values is None else points.values.astype(np.float32)
+    uses_values = any(term.value for term in request.terms)
+    values = points.values.astype(np.float32) if uses_values and points.values is not None else None
     shared = split.split_of(tree, queries, window, unit), costs, values
 
     def run(group: Request, _: Sequence[float]) -> list[Sums]:

@@ -229,7 +229,7 @@ class Lattice:
 
     @property
     def copies(self) -> int:
-        return math.prod(len(signs) + 1 for signs, _ in self.mirrors.maps.values()) if self.mirrors else 1
+        return self.mirrors.copies if self.mirrors else 1
 
     def _floor(self, log_scale: float) -> float:
         """Return the most that pairs beyond the reach can weigh."""
